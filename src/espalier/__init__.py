@@ -1,0 +1,1 @@
+"""Reinforcement learning for language-model agents, on forkable trees of rollouts."""

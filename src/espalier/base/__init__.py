@@ -1,0 +1,1 @@
+"""What every folder needs: errors, typed settings, named plug-ins and keyed randomness."""

@@ -1,0 +1,33 @@
+"""The errors that users see as one message, without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class EspalierError(Exception):
+    """A failure that Espalier can explain. Commands exit 1."""
+
+
+class InputError(EspalierError, ValueError):
+    """Bad input or config. The message names the place and the fix. Commands exit 2."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the known names, or else lists them."""
+    options = sorted(known)
+    if near := difflib.get_close_matches(name, options, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(options)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the {module} package. Install it with `pip install {module}`, "
+            f"or with `pip install '.[{extra}]'` in a clone of Espalier."
+        ) from error

@@ -1,0 +1,80 @@
+"""Typed, frozen settings, and the translation of their errors into one plain message."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from espalier.base.errors import InputError, suggest
+
+_LOCATION = "names a file"
+
+Location = Annotated[str, _LOCATION]
+"""A setting that may name a file or `file.py:Name`. In a config file it is relative to that file."""
+
+Positive = Annotated[int, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """Base of every group of settings. Unknown keys are errors and values never change."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse_settings(kind: type[S], values: Mapping[str, Any], section: str) -> S:
+    """Validate the values of one config section, such as `rollout`."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        details = error.errors()
+        # A misspelt key also leaves the right key missing; the misspelling is the useful report.
+        first = next((d for d in details if d["type"] == "extra_forbidden"), details[0])
+        raise SettingError(*_explain(kind, first, section)) from None
+
+
+class SettingError(InputError):
+    """An input error about one key, so that the config reader can add where the key was set."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[str, str]:
+    path = [section]
+    for part in error["loc"]:
+        if isinstance(part, int):
+            continue
+        if part not in kind.model_fields:
+            if error["type"] != "extra_forbidden":
+                continue  # the label of a union's member
+            key, known = ".".join([*path, part]), [".".join([*path, name]) for name in kind.model_fields]
+            advice = suggest(key, known) if known else "It takes no settings here."
+            return key, f"Unknown key {key}. {advice}"
+        path.append(part)
+        kind = nested_settings(kind.model_fields[part].annotation) or kind
+    key = ".".join(path)
+    if error["type"] == "missing":
+        return key, f"{key} is required. Set {key}=..."
+    reason = error["msg"].removeprefix("Value error, ").rstrip(".")
+    if key == section:
+        return key, f"{reason}."
+    return key, f"{key}={repr(error['input'])[:80]} is not valid: {reason[0].lower()}{reason[1:]}."
+
+
+def nested_settings(annotation: object) -> type[BaseModel] | None:
+    """The settings class inside an annotation such as `list[Reward] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(nested_settings, get_args(annotation))), None)
+
+
+def is_location(annotation: object) -> bool:
+    """Whether an annotation is `Location`, or a list or option of it."""
+    return annotation == _LOCATION or any(map(is_location, get_args(annotation)))

@@ -1,0 +1,1 @@
+"""Pure functions from trees to advantages, and filters over groups."""

@@ -1,0 +1,154 @@
+"""What an environment is. It deals in messages and rewards, and knows nothing of tokens."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, ClassVar
+
+from espalier.base.settings import Location, Settings
+from espalier.chat.messages import Message
+
+Reward = float | Mapping[str, float] | None
+"""One number, or named parts that add up. None, or a value that is not finite, means unscored."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One task. Every episode of a group starts from the same one."""
+
+    content: Any
+    """JSON-like: a row of a file, or what `Env.generate` returned."""
+    id: str
+    """A hash of the content, by which evaluation problems are kept out of training."""
+    seed: int = 0
+    """The only source of randomness that an environment may use."""
+    training: bool = False
+    """False in evaluation, where rewards must not be shaped."""
+    place: str = ""
+    """Where it came from, such as `train.csv, line 7`, for messages."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the agent is told, and what it may reply."""
+
+    messages: str | Sequence[Message]
+    """The messages that are new since the last reply. A string is one user message."""
+    choices: Sequence[str] | None = None
+    """If given, the reply is exactly one of these."""
+    prefill: str = ""
+    """Text that starts the reply. It is part of the prompt and is not trained."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """JSON schemas that the chat template lists at the start of the prompt."""
+
+    @property
+    def chat(self) -> list[Message]:
+        """`messages`, always as a list."""
+        if isinstance(self.messages, str):
+            return [{"role": "user", "content": self.messages}]
+        return list(self.messages)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the agent said."""
+
+    text: str
+    """The whole reply, prefill included, without the stop token."""
+    thinking: str = ""
+    """What stood before `</think>`."""
+    answer: str = ""
+    """The rest, trimmed. Empty if the thinking never ended."""
+    truncated: bool = False
+    """Whether `rollout.max_tokens` cut it off."""
+    token_ids: Sequence[int] = ()
+    """The ids as sampled, for rewards that count them. Empty when no model is playing."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one reply led to."""
+
+    reward: Reward = 0.0
+    observation: Observation | None = None
+    """None ends the episode."""
+    success: bool | None = None
+    """Set on the last turn to make the evaluation score a success rate, not a mean return."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Averaged over an episode's turns, then over episodes."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training has come."""
+
+    step: int = 0
+    steps: int = 0
+
+
+class EnvSettings(Settings):
+    """The `env` section of a config. Derive from it to add an environment's own keys."""
+
+    data: Location | None = None
+    """Where the problems are. Without it they are generated."""
+
+
+class Env(ABC):
+    """One episode's world. An instance is made for each episode and fork, so keep `__init__` cheap.
+
+    Only `reset` and `step` are required. They and `score_group` may be `async`.
+    """
+
+    Settings: ClassVar[type[EnvSettings]] = EnvSettings
+    baselines: ClassVar[Sequence[str]] = ()
+    """The scripted players that are scored beside the model."""
+    blocking: ClassVar[bool] = False
+    """Set this if plain `reset` or `step` waits on the outside world. They then run in a thread."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def reset(self, problem: Problem) -> Observation | Awaitable[Observation]:
+        """Start the episode."""
+
+    @abstractmethod
+    def step(self, reply: Reply) -> Outcome | Awaitable[Outcome]:
+        """Act on a reply."""
+
+    def snapshot(self) -> Any:
+        """A copy of all that `step` changes. Without one, a fork replays the replies so far."""
+        return None
+
+    def restore(self, snapshot: Any) -> None:
+        """Take on a snapshot, right after `reset` on the same problem. Forks share it: do not change it."""
+        raise NotImplementedError(f"{type(self).__name__} has snapshot() but no restore().")
+
+    def generate(self, seed: int) -> Any:
+        """The content of a problem, the same in every process. Used when there is no `env.data`."""
+        return {"seed": seed}
+
+    def read(self, source: str) -> Sequence[tuple[str, Any]]:
+        """The place and content of each problem in `env.data` or `eval.data`. By default, its rows."""
+        from espalier.data import read_rows
+
+        return [(row.place, row.values) for row in read_rows(source)]
+
+    def score_group(
+        self, problem: Problem, episodes: Sequence[Sequence[Reply]], progress: Progress
+    ) -> Sequence[Reward] | Awaitable[Sequence[Reward]] | None:
+        """A further reward for each finished episode of a problem, for rewards that work on batches."""
+        return None
+
+    def scripted(self, player: str, observation: Observation, rng: Random) -> str | None:
+        """The whole reply of a scripted player, prefill included, or None if there is no such player."""
+        if player == "random" and observation.choices:
+            return observation.prefill + rng.choice(observation.choices)
+        return None
+
+    def check(self, *, training: bool) -> list[str]:
+        """Before any work: raise `InputError` for unusable settings, and return warnings."""
+        return []

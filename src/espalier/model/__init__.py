@@ -1,0 +1,1 @@
+"""Loading a policy, and its forward pass over a trie."""

@@ -1,0 +1,1 @@
+"""Config, preflight, the training loop and the run directory."""

@@ -1,0 +1,139 @@
+"""The `env` keys of Sokoban, and warnings about their combinations."""
+
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from espalier.base.settings import Positive, Settings
+from espalier.envs.protocol import EnvSettings
+from espalier.envs.sokoban.board import MOVE_REWARD, Tiles
+
+View = Literal["grid", "coord", "grid_coord", "relative", "interior"]
+DRAWN_VIEWS = ("grid", "grid_coord", "interior")
+Symbol = Annotated[str, Field(min_length=1)]
+
+
+class Symbols(Settings):
+    """What the drawn views show for each kind of cell."""
+
+    wall: Symbol = "#"
+    """A wall."""
+    floor: Symbol = "_"
+    """An empty cell."""
+    target: Symbol = "O"
+    """An empty target."""
+    box: Symbol = "X"
+    """A box that is not on a target."""
+    box_on_target: Symbol = "√"
+    """A box on a target."""
+    player: Symbol = "P"
+    """The player, when not on a target."""
+    player_on_target: Symbol = "S"
+    """The player on a target."""
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return Tiles(**self.model_dump())
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        names: dict[str, str] = {}
+        for name, symbol in self.model_dump().items():
+            if names.setdefault(symbol, name) != name:
+                raise ValueError(f"{names[symbol]} and {name} are both {symbol!r}; give each its own symbol")
+        return self
+
+
+class SokobanSettings(EnvSettings):
+    size: Annotated[int, Field(ge=5, le=20)] = 6
+    """The rows and the columns of a generated board, outer wall included."""
+    boxes: Positive = 1
+    """The boxes on a generated board."""
+    min_solution: Positive = 1
+    """Generate only boards whose shortest solution has at least this many moves."""
+    max_solution: Positive | None = None
+    """Generate only boards whose shortest solution has at most this many moves."""
+    view: View = "grid_coord"
+    """How a state is shown."""
+    symbols: Symbols = Symbols()
+    """The symbols of the views that draw the board."""
+    protocol: Literal["text", "choice"] = "text"
+    """`text` parses moves out of a free reply; `choice` offers the four moves, one move a turn."""
+    max_actions: Positive = 10
+    """The moves in an episode."""
+    max_turns: Positive = 5
+    """The replies in an episode of the text protocol."""
+    actions_per_turn: Positive = 2
+    """The moves kept from one reply of the text protocol."""
+    think: bool = True
+    """Whether a reply of the text protocol has a think block before its answer."""
+    format_penalty: Annotated[float, Field(le=0)] = -0.1
+    """The reward for a reply of the text protocol that has no move, or an unknown one."""
+    reward: Literal["game", "sparse"] = "game"
+    """`game` scores each move, each box and the solution; `sparse` gives 1 for the solution only."""
+    shaping: Annotated[float, Field(ge=0)] = 0.0
+    """In training, the extra reward for getting one move closer to a solution. 0 is off."""
+    max_states: Positive = 200_000
+    """The largest distance table that shaping, the solver or the solution-length filter may build."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.max_solution is not None and self.min_solution > self.max_solution:
+            raise ValueError(
+                f"env.min_solution={self.min_solution} is above env.max_solution={self.max_solution}. "
+                "Lower the first or raise the second"
+            )
+        return self
+
+    @property
+    def move_budget(self) -> int:
+        """The most moves that an episode can hold."""
+        if self.protocol == "choice":
+            return self.max_actions
+        return min(self.max_actions, self.max_turns * self.actions_per_turn)
+
+
+def idle_settings(settings: SokobanSettings) -> list[str]:
+    """A warning for each setting that was changed but that another one leaves without effect."""
+    idle: dict[str, tuple[str, ...]] = {}
+    if settings.protocol == "choice":
+        idle["env.protocol=choice"] = ("max_turns", "actions_per_turn", "think", "format_penalty")
+    if settings.view not in DRAWN_VIEWS:
+        idle[f"env.view={settings.view}"] = ("symbols",)
+    if settings.data is not None:
+        idle["levels from env.data"] = ("size", "boxes", "min_solution", "max_solution")
+    # Values are compared with the defaults because a run's frozen config sets every key.
+    return [
+        f"env.{name} has no effect with {cause}. Remove it."
+        for cause, names in idle.items()
+        for name in names
+        if getattr(settings, name) != SokobanSettings.model_fields[name].default
+    ]
+
+
+def budget_warnings(settings: SokobanSettings) -> list[str]:
+    warnings = []
+    if settings.move_budget < settings.max_actions:
+        warnings.append(
+            f"env.max_turns={settings.max_turns} turns of env.actions_per_turn={settings.actions_per_turn} "
+            f"allow {settings.move_budget} moves, fewer than env.max_actions={settings.max_actions}. "
+            "Raise one of the first two, or lower the last."
+        )
+    if settings.data is None and settings.min_solution > settings.move_budget:
+        warnings.append(
+            f"No board can be solved: env.min_solution={settings.min_solution}, but an episode has "
+            f"{settings.move_budget} moves. Lower env.min_solution or allow more moves."
+        )
+    return warnings
+
+
+def penalty_warnings(settings: SokobanSettings) -> list[str]:
+    full_turn = round(MOVE_REWARD * min(settings.actions_per_turn, settings.max_actions), 9)
+    if settings.protocol != "text" or settings.reward != "game" or settings.format_penalty <= full_turn:
+        return []
+    return [
+        f"env.format_penalty={settings.format_penalty:g} is milder than a full turn of moves "
+        f"({full_turn:g}), so among failed episodes garbage earns more than legal play. "
+        f"Set env.format_penalty={full_turn:g} or lower to prevent this."
+    ]

@@ -152,3 +152,6 @@ class Env(ABC):
     def check(self, *, training: bool) -> list[str]:
         """Before any work: raise `InputError` for unusable settings, and return warnings."""
         return []
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the episode held."""

@@ -31,7 +31,8 @@ def check_num_columns(place: str, num_columns: int) -> None:
 def check_row_length(place: str, num_characters: int) -> None:
     if num_characters > MAX_ROW_CHARACTERS:
         raise InputError(
-            f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
+            f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+            "Shorten or remove it."
         )
 
 

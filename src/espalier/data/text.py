@@ -73,11 +73,7 @@ def _wide_encoding(raw: bytes) -> str | None:
     sample = raw[:_SAMPLE_BYTES]
     if sample.count(0) * 20 < len(sample) or not sample:
         return None
-    order = (
-        "le"
-        if sample[1::2].count(0) + sample[3::4].count(0) >= sample[::2].count(0) + sample[::4].count(0)
-        else "be"
-    )
+    order = "le" if sample[3::4].count(0) >= sample[::4].count(0) else "be"
     for encoding in (f"utf-32-{order}", f"utf-16-{order}"):
         try:
             text = codecs.getincrementaldecoder(encoding)().decode(sample)
@@ -98,7 +94,8 @@ def _is_partly_utf8(raw: bytes) -> bool:
 def _decode_code_page(raw: bytes) -> str | None:
     # Statistical detection is unreliable on a few accents, so the Western pages are judged by spelling.
     readings: dict[float, str] = {}
-    for encoding in _WESTERN:
+    has_mac_line_ends = b"\r" in raw and b"\n" not in raw
+    for encoding in reversed(_WESTERN) if has_mac_line_ends else _WESTERN:  # the first wins a tie
         try:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
@@ -134,5 +131,5 @@ def _character_oddness(before: str, character: str, after: str) -> float:
         common = unicodedata.normalize("NFD", character.lower())[0] in "aeioucnßæøœ"
         return (0.05 if character.isupper() else 0) if common else 1
     if previous.isalpha() and after.isalpha():
-        return 0.02 if character in "\u2019\u2013\u2014\u2026\u00a0\u00b4" else 1
-    return 1 if character in "\u201a\u2020\u2021\u02c6\u02dc\u00a8\u00af\u00b8\u00a4\u00a6" else 0.02
+        return 0 if character in "\u2019\u2013\u2014\u2026\u00a0\u00b4" else 1
+    return 1 if character in "\u201a\u2020\u2021\u02c6\u02dc\u00a8\u00af\u00b8\u00a4\u00a6" else 0

@@ -1,0 +1,68 @@
+"""CSV and TSV, as spreadsheets and editors save them. Every cell is text."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+from espalier.base.errors import InputError
+from espalier.data import limits
+from espalier.data.cells import Record, split_records
+from espalier.data.layout import Layout, find_layout
+from espalier.data.table import RawRow, column_name, name_columns, shorten
+
+_log = logging.getLogger(__name__)
+
+
+def read_delimited(text: str, source: str) -> Iterator[RawRow]:
+    declared = re.match(r'"?sep=([^\w\n"])"?[,;\t ]*(?=\n)', text, re.IGNORECASE)
+    text = text[declared.end() :] if declared else text
+    layout = find_layout(text, source, declared[1] if declared else None)
+    for title in layout.titles:
+        _log.warning(
+            "%s, line %d: skipped the title %s.", source, title.line, shorten(" ".join(title.filled))
+        )
+
+    header = layout.header
+    headings = {index: cell for index, cell in enumerate(header.cells) if cell.strip()}
+    limits.check_num_columns(f"{source}, line {header.line}", len(headings))
+    names = list(name_columns(f"{source}, line {header.line}", headings.values()))
+    is_padded, width = _is_padded(layout), header.width
+    for record in split_records(text, layout.separator, source):
+        if record.line <= header.line:
+            continue
+        place = f"{source}, line {record.line}"
+        if len(names) > 1 and _repeats_header(record, names):
+            _log.warning("%s: skipped a repeat of the header.", place)
+            continue
+        _check_cells(record, headings, width, place)
+        cells = [cell.strip(" ") for cell in record.cells] if is_padded else record.cells
+        yield place, {heading: cells[index] for index, heading in headings.items()}
+
+
+def _is_padded(layout: Layout) -> bool:
+    """Whether spaces beside the separators are layout. Otherwise they belong to the prompts."""
+
+    def has_spaces(record: Record) -> bool:
+        return any(cell != cell.strip(" ") for cell in record.cells)
+
+    return has_spaces(layout.header) and 2 * sum(map(has_spaces, layout.body)) >= len(layout.body)
+
+
+def _repeats_header(record: Record, names: list[str]) -> bool:
+    cells = record.filled
+    return len(cells) == len(names) and all(column_name(c) == n for c, n in zip(cells, names, strict=True))
+
+
+def _check_cells(record: Record, headings: dict[int, str], width: int, place: str) -> None:
+    if len(record.cells) < width:
+        raise InputError(
+            f"{place}: the row {shorten(record.cells)} has {len(record.cells)} of the header's {width} "
+            "cells. Add the missing cells, and put a cell that spans lines in quotes."
+        )
+    for index, cell in enumerate(record.cells):
+        is_row_number = index == 0 and cell.isdecimal()  # pandas and R write one, with no heading
+        if index not in headings and cell.strip() and not is_row_number:
+            raise InputError(
+                f"{place}: the value {shorten(cell)} is in column {index + 1}, which has no name. "
+                "Put a cell that holds the separator in quotes, or name the column in the header."
+            )

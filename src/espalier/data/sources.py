@@ -1,0 +1,52 @@
+"""The choice of a reader for a file or a hub data set."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from espalier.base.errors import InputError
+from espalier.data.columnar import read_parquet
+from espalier.data.delimited import read_delimited
+from espalier.data.hub import HUB_PREFIX, read_hub
+from espalier.data.json_rows import read_json
+from espalier.data.table import RawRow, Row, Table, build_table
+from espalier.data.text import check_file, read_text
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".gz", ".zip", ".bz2", ".xz", ".zst", ".tar")
+
+
+def read_rows(source: str) -> list[Row]:
+    """The rows of a JSONL, JSON, CSV, TSV or Parquet file, or of `hf:owner/name[/config][:split]`."""
+    return read_table(source).rows
+
+
+def read_table(source: str) -> Table:
+    """Like `read_rows`, with the columns' names as the source spells them."""
+    rows = read_hub(source) if source.startswith(HUB_PREFIX) else _read_file(source)
+    return build_table(source, rows)
+
+
+def _read_file(source: str) -> Iterable[RawRow]:
+    if "://" in source:
+        raise InputError(
+            f"{source} is an address. Download the file, or write hf:owner/name for a hub data set."
+        )
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if not suffix and source.count("/") == 1 and not path.exists():
+        raise InputError(f"There is no file {path.absolute()}. For a hub data set, write hf:{source}.")
+    check_file(path)
+    if suffix in _WORKBOOKS:
+        raise InputError(f"{source} is a workbook. Save its sheet as CSV (UTF-8) and name that file.")
+    if suffix in _ARCHIVES:
+        raise InputError(f"{source} is compressed. Unpack it and name the file inside.")
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path, source)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return read_json(read_text(path), source, is_lines=suffix != ".json")
+    if suffix in (".csv", ".tsv", ".tab", ".txt"):  # Excel saves tab-separated text as .txt
+        text = read_text(path)
+        if text.lstrip().startswith(('{"', '[{"')):
+            return read_json(text, source, is_lines=True)
+        return read_delimited(text, source)
+    raise InputError(f"The format of {source} is not known. Name it .jsonl, .json, .csv, .tsv or .parquet.")

@@ -1,0 +1,38 @@
+"""Small rewards that compare the reply, without its thinking, to the `answer` column."""
+
+import re
+from decimal import Decimal
+
+BUILTIN_REWARDS = {name: f"{__name__}:{name}" for name in ("exact_match", "final_number")}
+
+# A minus that follows a word or a number is a hyphen or a subtraction, not a sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def exact_match(final_answers: list[str], answer: list[object]) -> list[float | None]:
+    """1 if the reply is the answer, or one of a list of answers, apart from letter case and spacing."""
+    rewards: list[float | None] = []
+    for reply, expected in zip(final_answers, answer, strict=True):
+        options = expected if isinstance(expected, list) else [expected]
+        accepted = {_fold(str(option)) for option in options if option is not None} - {""}
+        rewards.append(float(_fold(reply) in accepted) if accepted else None)
+    return rewards
+
+
+def final_number(final_answers: list[str], answer: list[object]) -> list[float | None]:
+    """1 if the reply's final number is the answer's: the first after `####`, or else the last."""
+    rewards: list[float | None] = []
+    for reply, solution in zip(final_answers, answer, strict=True):
+        expected = Decimal(str(solution)) if type(solution) is float else _final_number(str(solution))
+        rewards.append(None if expected is None else float(_final_number(reply) == expected))
+    return rewards
+
+
+def _fold(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _final_number(text: str) -> Decimal | None:
+    _, marker, rest = text.replace("\u2212", "-").rpartition("####")
+    numbers = _NUMBER.findall(rest)
+    return Decimal(re.sub("[,$]", "", numbers[0 if marker else -1])) if numbers else None

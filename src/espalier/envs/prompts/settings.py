@@ -1,0 +1,74 @@
+"""The `env` section of a config that trains on prompts."""
+
+from typing import Annotated, Literal
+
+from pydantic import Discriminator, Tag, field_validator
+
+from espalier.base.settings import Location, Settings
+from espalier.envs.protocol import EnvSettings
+
+
+class WeightedReward(Settings):
+    name: Location
+    """A built-in's short name, `file.py:name` or `package.module:name`."""
+    weight: float = 1.0
+    """What the function's value is multiplied by."""
+
+
+# The tags keep a bad weight from being reported as a bad string.
+RewardItem = Annotated[
+    Annotated[Location, Tag("bare")] | Annotated[WeightedReward, Tag("weighted")],
+    Discriminator(lambda item: "weighted" if isinstance(item, dict | WeightedReward) else "bare"),
+]
+
+
+class PromptsSettings(EnvSettings):
+    data: Location
+    """A JSONL, JSON, CSV, TSV or Parquet file, or `hf:owner/name[/config][:split]`."""
+    template: str | None = None
+    """The user message, with `{column}` for a row's values. Without it, the `prompt` column is used."""
+    system: str | None = None
+    """A system message to put before each prompt."""
+    prefill: str = ""
+    """Text that starts every reply."""
+    choices: tuple[str, ...] | None = None
+    """If given, the reply is exactly one of these."""
+    rewards: tuple[RewardItem, ...] = ()
+    """Reward functions, each a name or `{name, weight}`. Their weighted values add up."""
+    reward_input: Literal["auto", "text", "messages"] = "auto"
+    """Whether reward functions get strings or message lists. `auto` follows the prompt, as TRL does."""
+    completion: str | None = None
+    """A template for the reply of the `demonstration` player, for supervised warm starts."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _accept_one_reward(cls, rewards: object) -> object:
+        if rewards is None:
+            return ()
+        return [rewards] if isinstance(rewards, str | dict) else rewards
+
+    @field_validator("template", "completion", mode="before")
+    @classmethod
+    def _restore_lone_field(cls, template: object) -> object:
+        """YAML reads an unquoted `{question}` as a mapping with one empty key."""
+        if isinstance(template, dict) and list(template.values()) == [None]:
+            return f"{{{next(iter(template))}}}"
+        return template
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, choices: object) -> object:
+        if isinstance(choices, list) and any(isinstance(choice, bool) for choice in choices):
+            raise ValueError("YAML reads yes, no, true and false as booleans, so put each choice in quotes")
+        return choices
+
+    @field_validator("choices")
+    @classmethod
+    def _require_distinct_choices(cls, choices: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if choices is not None and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
+            raise ValueError("give two or more choices, each different and not empty")
+        return choices
+
+    @property
+    def weighted_rewards(self) -> tuple[WeightedReward, ...]:
+        return tuple(WeightedReward(name=item) if isinstance(item, str) else item for item in self.rewards)

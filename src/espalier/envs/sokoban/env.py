@@ -9,6 +9,7 @@ from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply
 from espalier.envs.sokoban import generator, text_protocol
 from espalier.envs.sokoban.board import MOVES, State, from_rows
 from espalier.envs.sokoban.distances import DistanceCache, Distances
+from espalier.envs.sokoban.levels import read_levels
 from espalier.envs.sokoban.settings import SokobanSettings, budget_warnings, idle_settings, penalty_warnings
 from espalier.envs.sokoban.views import show
 
@@ -24,6 +25,9 @@ class Sokoban(Env):
 
     def generate(self, seed: int) -> list[str]:
         return generator.generate(seed, self.settings)
+
+    def read(self, source: str) -> list[tuple[str, list[str]]]:
+        return read_levels(source)
 
     def reset(self, problem: Problem) -> Observation:
         self._problem = problem
@@ -91,21 +95,14 @@ class Sokoban(Env):
 
     def check(self, *, training: bool) -> list[str]:
         settings = self.settings
-        if settings.data is None:
-            self._check_shaping([("A generated board", self.generate(0))], training=training)
-        elif settings.shaping and training:
-            self._check_shaping(self.read(settings.data), training=training)
+        generated = [("A generated board", self.generate(0))] if settings.data is None else []
+        if settings.shaping and training:
+            # Build the table that is likely the largest, so that a run fails before it starts.
+            levels = generated if settings.data is None else self.read(settings.data)
+            place, rows = max(levels, key=lambda level: _box_arrangements(level[1]))
+            _DISTANCES.get(from_rows(rows)[0], settings.max_states, place)
         warnings = idle_settings(settings) + budget_warnings(settings)
         return warnings + penalty_warnings(settings) if training else warnings
-
-    def _check_shaping(self, levels: Sequence[tuple[str, list[str]]], *, training: bool) -> None:
-        """Build the table that is likely the largest, so that a run fails before it starts."""
-        if self.settings.shaping and training:
-            boards = ((place, from_rows(rows)[0]) for place, rows in levels)
-            place, board = max(
-                boards, key=lambda pair: math.comb(len(pair[1].floor), pair[1].targets.bit_count())
-            )
-            _DISTANCES.get(board, self.settings.max_states, place)
 
     def _play(self, moves: Sequence[str]) -> tuple[float, bool]:
         """The game's reward for the moves that the budget allows, and whether the last moved the player."""
@@ -141,3 +138,8 @@ def _chosen(reply: Reply) -> list[str]:
     if move not in MOVES:
         raise InputError(f"{reply.text!r} is not a move. {suggest(move, MOVES)}")
     return [move]
+
+
+def _box_arrangements(rows: Sequence[str]) -> int:
+    board, state = from_rows(rows)
+    return math.comb(len(board.floor), state.boxes.bit_count())

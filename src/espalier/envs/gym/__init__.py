@@ -1,0 +1,5 @@
+"""Any Gymnasium environment whose actions are text or discrete."""
+
+from espalier.envs.gym.env import Gym
+
+__all__ = ["Gym"]

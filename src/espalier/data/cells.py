@@ -36,7 +36,10 @@ class Record:
 def split_records(text: str, separator: str, source: str) -> Iterator[Record]:
     """The records that are not blank. One spans several lines if a quoted cell does."""
     start, line, follows_blank = 0, 1, False
+    blank_lines = re.compile(rf"[\s{re.escape(separator)}]*\n")
     while start < len(text):
+        if gap := blank_lines.match(text, start):
+            start, line, follows_blank = gap.end(), line + text.count("\n", start, gap.end()), True
         place = f"{source}, line {line}"
         end = text.find("\n", start)
         end = len(text) if end < 0 else end
@@ -49,6 +52,14 @@ def split_records(text: str, separator: str, source: str) -> Iterator[Record]:
         if not is_blank:
             yield Record(line, cells, follows_blank)
         start, line, follows_blank = end + 1, line + 1 + text.count("\n", start, end), is_blank
+
+
+def count_records(text: str, separator: str) -> int:
+    """About how many records `split_records` would give, in a fraction of its time."""
+    ends = re.escape(separator) + r"\n"
+    cell = rf'(?> *+"(?:[^"]++|"")*+" *(?=[{ends}]|\Z)|[^{ends}]*)'
+    more = f"(?:{re.escape(separator)}{cell})*+" if separator else ""
+    return re.subn(rf"[\s{ends}]*+(?:\Z|{cell}{more})", "", text)[1] - 2  # the end may match twice
 
 
 def _split_quoted(text: str, start: int, separator: str, place: str) -> tuple[list[str], int]:

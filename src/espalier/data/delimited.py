@@ -6,17 +6,21 @@ from collections.abc import Iterator
 
 from espalier.base.errors import InputError
 from espalier.data import limits
-from espalier.data.cells import Record, split_records
+from espalier.data.cells import Record, count_records, split_records
 from espalier.data.layout import Layout, find_layout
 from espalier.data.table import RawRow, column_name, name_columns, shorten
 
 _log = logging.getLogger(__name__)
+
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def read_delimited(text: str, source: str) -> Iterator[RawRow]:
     declared = re.match(r'"?sep=([^\w\n"])"?[,;\t ]*(?=\n)', text, re.IGNORECASE)
     text = text[declared.end() :] if declared else text
     layout = find_layout(text, source, declared[1] if declared else None)
+    if text.count("\n") > limits.MAX_ROWS:
+        limits.check_num_rows(source, count_records(text, layout.separator) - len(layout.titles) - 1)
     for title in layout.titles:
         _log.warning(
             "%s, line %d: skipped the title %s.", source, title.line, shorten(" ".join(title.filled))
@@ -37,6 +41,12 @@ def read_delimited(text: str, source: str) -> Iterator[RawRow]:
         _check_cells(record, headings, width, place)
         cells = [cell.strip(" ") for cell in record.cells] if is_padded else record.cells
         yield place, {heading: cells[index] for index, heading in headings.items()}
+    if len(names) > 1 and column_name(record.filled[0]).rstrip(":") in _TOTALS:
+        _log.warning(
+            "%s, line %d: the last row looks like a total, and is read as a row. Delete it if it is one.",
+            source,
+            record.line,
+        )
 
 
 def _is_padded(layout: Layout) -> bool:
@@ -64,5 +74,5 @@ def _check_cells(record: Record, headings: dict[int, str], width: int, place: st
         if index not in headings and cell.strip() and not is_row_number:
             raise InputError(
                 f"{place}: the value {shorten(cell)} is in column {index + 1}, which has no name. "
-                "Put a cell that holds the separator in quotes, or name the column in the header."
+                "Put a cell that holds the separator in quotes, or name every column in a header of one line."
             )

@@ -10,12 +10,13 @@ from espalier.base.errors import InputError
 from espalier.data import limits
 from espalier.data.table import RawRow, column_name, shorten
 
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#).*)*+")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "results", "prompts", "questions", "problems")
 
 
 def read_json(text: str, source: str, *, is_lines: bool) -> Iterator[RawRow]:
     """The rows. `is_lines` says that a lone object is one row, and not a wrapper or columns."""
+    limits.check_num_rows(source, text.count("}\n{") + 1)  # only rows meet like this; counting is quick
     for place, value in _values(_Scanner(text, source), is_lines):
         if not isinstance(value, dict):
             raise InputError(

@@ -66,7 +66,7 @@ def _as_table(records: list[Record], separator: str) -> Layout | None:
     """The reading with a header of two or more names."""
     found = None
     for index, record in enumerate(records[: _MAX_TITLE_LINES + 1]):
-        if len(record.filled) < 2 or record.filled[0].startswith("# "):
+        if len(record.filled) < 2 or _is_comment(record.filled[0]):
             continue
         layout = Layout(separator, records[:index], record, records[index + 1 :])
         split_titles = [title for title in layout.titles if len(title.filled) > 1]
@@ -95,6 +95,8 @@ def _as_column(text: str, declared_separator: str | None) -> Layout | None:
     # Separators beside the name mean that a spreadsheet saved empty columns too.
     for index, line in enumerate(lines[: _MAX_TITLE_LINES + 1]):
         name = line.cells[0].strip(_SEPARATORS + '" ')
+        if _is_comment(name):
+            continue
         if column_name(name) in _USUAL_NAMES or _is_lone_header(name, lines, index):
             separator = next(
                 (s for s in declared_separator or _SEPARATORS if s in line.cells[0]), NO_SEPARATOR
@@ -106,11 +108,8 @@ def _as_column(text: str, declared_separator: str | None) -> Layout | None:
 
 
 def _is_lone_header(name: str, lines: list[Record], index: int) -> bool:
-    if (
-        not _is_name(name)
-        or re.search(f"[{_SEPARATORS}]", name)
-        or (index and not lines[index].follows_blank)
-    ):
+    is_set_apart = not index or lines[index].follows_blank or _is_comment(lines[index - 1].cells[0])
+    if not (is_set_apart and _is_name(name)) or re.search(f"[{_SEPARATORS}]", name):
         return False
     below = lines[index + 1 : index + 2]
     if not below:
@@ -145,6 +144,10 @@ def _choose(table: Layout, column: Layout, source: str) -> Layout:
 
 def _has_usual_name(record: Record) -> bool:
     return any(column_name(cell) in _USUAL_NAMES for cell in record.filled)
+
+
+def _is_comment(cell: str) -> bool:
+    return cell.startswith("# ")
 
 
 def _is_name(cell: str) -> bool:

@@ -1,5 +1,6 @@
 """The choice of a reader for a file or a hub data set."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,10 +44,18 @@ def _read_file(source: str) -> Iterable[RawRow]:
     if suffix in (".parquet", ".pq"):
         return read_parquet(path, source)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return read_json(read_text(path), source, is_lines=suffix != ".json")
+        return read_json(_without_fence(read_text(path)), source, is_lines=suffix != ".json")
     if suffix in (".csv", ".tsv", ".tab", ".txt"):  # Excel saves tab-separated text as .txt
-        text = read_text(path)
+        text = _without_fence(read_text(path))
         if text.lstrip().startswith(('{"', '[{"')):
             return read_json(text, source, is_lines=True)
         return read_delimited(text, source)
     raise InputError(f"The format of {source} is not known. Name it .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def _without_fence(text: str) -> str:
+    """A file pasted from a chat may keep its Markdown fence. Blanking it keeps the line numbers."""
+    opening = re.match(r"\s*+```\w*[ \t]*(?=\n)", text)
+    if opening and (body := text[opening.end() :].rstrip()).endswith("\n```"):
+        return "\n" * opening[0].count("\n") + body.removesuffix("```")
+    return text

@@ -1,12 +1,15 @@
 """Text files in whichever encoding an editor or a spreadsheet saved them."""
 
 import codecs
+import logging
 import re
 import unicodedata
 from pathlib import Path
 
 from espalier.base.errors import InputError, suggest
 from espalier.data import limits
+
+_log = logging.getLogger(__name__)
 
 # UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
 _MARKS = (
@@ -19,6 +22,7 @@ _MARKS = (
 _WESTERN = ("cp1252", "mac_roman")
 _OTHERS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "cp950", "gb18030")
 _SAMPLE_BYTES = 2**16
+_CLEAR_LEAD = 0.1
 _RESAVE = "Save the file as UTF-8."
 
 
@@ -32,9 +36,14 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     limits.check_size(str(path), len(raw))
     text = _decode(raw, path).lstrip("\ufeff").removesuffix("\x1a")
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Save it as plain text in UTF-8.")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if (at := text.find("\0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise InputError(
+            f"{path}, line {line}: there is a NUL character, so this is not plain text. "
+            "Remove it, or save the file as plain text in UTF-8."
+        )
+    return text
 
 
 def check_file(path: Path) -> None:
@@ -59,7 +68,15 @@ def _decode(raw: bytes, path: Path) -> str:
     except UnicodeDecodeError as error:
         if not marked and b"\0" in raw:
             raise InputError(f"{path} is not a text file. Save it as plain text in UTF-8.") from None
-        if encoding == "utf-8" and not _is_partly_utf8(raw) and (text := _decode_code_page(raw)):
+        if encoding == "utf-8" and not _is_partly_utf8(raw) and (page := _code_page(raw)):
+            text = raw.decode(page)
+            sample = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text[max(error.start - 20, 0) :])
+            _log.warning(
+                "%s is not UTF-8 and was read as %s. If %r is misspelt, save the file as UTF-8.",
+                path,
+                page,
+                sample[0] if sample else "a word",
+            )
             return text
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -91,7 +108,7 @@ def _is_partly_utf8(raw: bytes) -> bool:
     return len(text) - len(text.encode("ascii", "ignore")) - damaged >= damaged
 
 
-def _decode_code_page(raw: bytes) -> str | None:
+def _code_page(raw: bytes) -> str | None:
     # Statistical detection is unreliable on a few accents, so the Western pages are judged by spelling.
     readings: dict[float, str] = {}
     has_mac_line_ends = b"\r" in raw and b"\n" not in raw
@@ -100,14 +117,28 @@ def _decode_code_page(raw: bytes) -> str | None:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
             continue
-        readings.setdefault(_oddness(text), text)
+        readings.setdefault(_oddness(text), encoding)
     if readings and min(readings) <= 0.1:
         return readings[min(readings)]
+    return "cp932" if _is_japanese(raw) else _clear_winner(raw)
 
+
+def _is_japanese(raw: bytes) -> bool:
+    """Kana mark it more surely than letter frequencies, which take it for Korean."""
+    try:
+        letters = re.sub(r"[\x00-\x7f]+", "", raw.decode("cp932"))[:_SAMPLE_BYTES]
+    except UnicodeDecodeError:
+        return False
+    return 4 * len(re.findall("[\u3041-\u30ff]", letters)) > len(letters)
+
+
+def _clear_winner(raw: bytes) -> str | None:
+    """The detector always names a page, and in a close race it is often the wrong one."""
     import charset_normalizer
 
-    best = charset_normalizer.from_bytes(raw, cp_isolation=[*_WESTERN, *_OTHERS]).best()
-    return str(best) if best else None
+    best, *rivals = [*charset_normalizer.from_bytes(raw, cp_isolation=[*_WESTERN, *_OTHERS])] or [None]
+    runner_up = max((rival.coherence for rival in rivals if rival), default=0.0)
+    return best.encoding if best and best.coherence >= runner_up + _CLEAR_LEAD else None
 
 
 def _oddness(text: str) -> float:
@@ -123,8 +154,8 @@ def _oddness(text: str) -> float:
 
 def _character_oddness(before: str, character: str, after: str) -> float:
     previous = before[-1]
-    if not any(neighbour.isascii() for neighbour in before) and (before + character).isalpha():
-        return 1  # a run of accented letters is another alphabet
+    if not any(neighbour.isascii() or neighbour.isspace() for neighbour in before + character):
+        return 1  # a run beyond ASCII is another alphabet
     if character.isalpha() and character not in "ªºµ":
         if character.isupper() and (previous.islower() or not (previous + after).strip(" \n\r0123456789")):
             return 1

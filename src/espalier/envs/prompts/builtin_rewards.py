@@ -23,13 +23,22 @@ def final_number(final_answers: list[str], answer: list[object]) -> list[float |
     """1 if the reply's final number is the answer's: the first after `####`, or else the last."""
     rewards: list[float | None] = []
     for reply, solution in zip(final_answers, answer, strict=True):
-        expected = Decimal(str(solution)) if type(solution) is float else _final_number(str(solution))
+        expected = _expected_number(str(solution))
         rewards.append(None if expected is None else float(_final_number(reply) == expected))
     return rewards
 
 
 def _fold(text: str) -> str:
     return " ".join(text.casefold().split())
+
+
+def _expected_number(solution: str) -> Decimal | None:
+    if re.fullmatch(r"\s*-?\d+(\.\d+)?[eE][-+]?\d{1,3}\s*", solution):  # as spreadsheets and floats print
+        return Decimal(solution)
+    is_bare = not re.search(r"[^\W\d]|[#=]", solution)
+    if is_bare and len(_NUMBER.findall(solution)) > 1:  # 3/4, 1,5 and 1 200 are not their last digits
+        return None
+    return _final_number(solution)
 
 
 def _final_number(text: str) -> Decimal | None:

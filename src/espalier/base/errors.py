@@ -14,6 +14,14 @@ class InputError(EspalierError, ValueError):
     """Bad input or config. The message names the place and the fix. Commands exit 2."""
 
 
+class RunStopped(EspalierError):
+    """A guard, a signal or failing episodes ended the run early. What it had learned is saved."""
+
+
+class NonFiniteError(EspalierError):
+    """A probability, a loss or a gradient is NaN or infinite."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the known names, or else lists them."""
     options = sorted(known)

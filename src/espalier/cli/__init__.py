@@ -1,1 +1,61 @@
-"""Thin commands over the Python API."""
+"""The `espalier` command. Results go to stdout, and progress and logs to stderr."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from cyclopts import App, CycloptsError, Parameter
+
+from espalier.base.errors import EspalierError, InputError
+from espalier.cli import looking, running
+
+
+def build_app() -> App:
+    app = App(
+        name="espalier",
+        help="Train language-model agents by reinforcement learning.",
+        version=lambda: metadata.version("espalier-rl"),
+        default_parameter=Parameter(negative=()),
+        help_format="plaintext",
+        result_action="return_value",
+    )
+    for command in running.COMMANDS:
+        app.command(command)
+    app.command(looking.data)
+    app.command(looking.env)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 is success, 2 is bad input, and 1 is any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if "" not in sys.path:
+        sys.path.append("")  # so that `package.module:Name` finds a package in the working folder
+    logger, handler = logging.getLogger("espalier"), _Stderr()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        return build_app()(arguments, exit_on_error=False, print_error=False) or 0
+    except (CycloptsError, EspalierError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, CycloptsError | InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up each time, as a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(f"{label}{record.getMessage()}", file=sys.stderr, flush=True)

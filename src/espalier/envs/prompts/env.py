@@ -20,6 +20,8 @@ _spellings: dict[str, Mapping[str, str]] = {}
 
 
 class Prompts(Env):
+    """One prompt from a row of your file, one reply, and your reward functions."""
+
     Settings = PromptsSettings
     settings: PromptsSettings
 

@@ -1,0 +1,3 @@
+from espalier.cli import main
+
+raise SystemExit(main())

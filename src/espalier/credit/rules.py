@@ -1,0 +1,112 @@
+"""Credit rules: pure functions from a tree to an advantage for each decision."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import fsum, sqrt
+from statistics import fmean
+from typing import Literal
+
+from espalier.base.settings import Location, Settings
+from espalier.trace.record import Decision, Tree
+
+_NOISE = 1e-10
+"""Returns this close, relative to their size, differ by rounding alone."""
+
+
+def spread(returns: Sequence[float]) -> float:
+    """The sample standard deviation, and exactly 0 for equal returns."""
+    if len(returns) < 2 or max(returns) - min(returns) <= _NOISE * max(1.0, *map(abs, returns)):
+        return 0.0
+    mean = fmean(returns)
+    return sqrt(fsum((value - mean) ** 2 for value in returns) / (len(returns) - 1))
+
+
+class Credit(Settings, ABC):
+    """The `credit` section of a config. Derive from it for a rule of your own; fields are its settings."""
+
+    name: Location = ""
+    """grpo, leave_one_out, fork, or your own class."""
+
+    @abstractmethod
+    def advantages(self, tree: Tree) -> dict[str, float]:
+        """An advantage for each decision's id. A decision that is left out is not trained on."""
+
+
+def values(tree: Tree) -> dict[str, float]:
+    """For each decision with a scored episode, the expected return: the mean over its children.
+
+    A mean over leaves would give more weight to the branches that were forked more often.
+    """
+    found = {episode.last.id: episode.reward for episode in tree.episodes if episode.reward is not None}
+    for decision in reversed(tree.decisions):
+        if scored := [found[child.id] for child in tree.children(decision) if child.id in found]:
+            found[decision.id] = fmean(scored)
+    return found
+
+
+class Grpo(Credit):
+    """A decision's return, against the mean of the group."""
+
+    scale: bool = True
+    """Divide by the group's standard deviation."""
+
+    def advantages(self, tree: Tree) -> dict[str, float]:
+        value = values(tree)
+        group = [value[root.id] for root in tree.children(None) if root.id in value]
+        if not (deviation := spread(group) or spread(tree.returns)):
+            return dict.fromkeys(value, 0.0)
+        mean, divisor = fmean(group), deviation + 1e-6 if self.scale else 1.0
+        return {id: (earned - mean) / divisor for id, earned in value.items()}
+
+
+class LeaveOneOut(Credit):
+    """A decision's return, against the mean of the group's other starts."""
+
+    def advantages(self, tree: Tree) -> dict[str, float]:
+        value = values(tree)
+        baselines = _sibling_baselines(tree.children(None), value)
+        if not baselines or not spread(tree.returns):
+            return dict.fromkeys(value, 0.0)
+        for decision in tree.decisions:
+            if decision.parent in baselines:
+                baselines[decision.id] = baselines[decision.parent]
+        return {id: earned - baselines[id] for id, earned in value.items()}
+
+
+class Fork(Credit):
+    """A decision's return, against the mean of its siblings.
+
+    Siblings start from one state, so the difference is due to this decision and what followed it.
+    """
+
+    between_forks: Literal["inherit", "zero"] = "inherit"
+    """A decision without siblings is compared with the baseline of the fork above it, or gets no credit."""
+
+    def advantages(self, tree: Tree) -> dict[str, float]:
+        value = values(tree)
+        result = dict.fromkeys(value, 0.0)
+        inherited: dict[str | None, float] = {}
+        for parent in (None, *tree.decisions):
+            children = tree.children(parent)
+            baselines = _sibling_baselines(children, value)
+            above = inherited.get(None if parent is None else parent.id)
+            if not baselines and above is not None and self.between_forks == "inherit":
+                baselines = {child.id: above for child in children if child.id in value}
+            for id, baseline in baselines.items():
+                inherited[id] = baseline
+                result[id] = value[id] - baseline if spread([value[id], baseline]) else 0.0
+        return result
+
+
+def _sibling_baselines(siblings: Sequence[Decision], value: dict[str, float]) -> dict[str, float]:
+    """For each scored sibling, the mean of the others. Empty if there is nothing to compare."""
+    scored = {sibling.id: value[sibling.id] for sibling in siblings if sibling.id in value}
+    total = fsum(scored.values())
+    return {id: (total - own) / (len(scored) - 1) for id, own in scored.items()} if len(scored) > 1 else {}
+
+
+BUILTIN_CREDIT = {
+    "grpo": f"{__name__}:Grpo",
+    "leave_one_out": f"{__name__}:LeaveOneOut",
+    "fork": f"{__name__}:Fork",
+}

@@ -1,0 +1,24 @@
+"""95% intervals."""
+
+from collections.abc import Sequence
+from math import sqrt
+from statistics import NormalDist, fmean, stdev
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def wilson_interval(successes: float, n: int) -> tuple[float, float]:
+    """For a success rate. Unlike the normal one, it is not empty at 0% or 100%."""
+    centre = (successes + _Z**2 / 2) / (n + _Z**2)
+    half = _Z * sqrt(successes * (n - successes) / n + _Z**2 / 4) / (n + _Z**2)
+    return 0.0 if successes == 0 else centre - half, 1.0 if successes == n else centre + half
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """Student's t. One value gives none."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return None, None
+    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / sqrt(len(values))
+    return fmean(values) - half, fmean(values) + half

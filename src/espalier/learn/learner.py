@@ -1,0 +1,132 @@
+"""One step of learning: from decisions and their advantages to new weights."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from espalier.base.errors import EspalierError, InputError
+from espalier.learn.gradient import Sums, Update, accumulate_gradient
+from espalier.learn.losses import Loss
+from espalier.learn.optimizer import Optimizer, OptimSettings
+from espalier.learn.scoring import logprobs_of
+from espalier.model.decoding import Decoding
+from espalier.model.hardware import is_out_of_memory
+from espalier.model.policy import Policy
+from espalier.trace.record import Decision
+
+_log = logging.getLogger(__name__)
+
+_FEWEST_TOKENS = 16
+
+
+class Learner:
+    def __init__(
+        self,
+        policy: Policy,
+        loss: Loss,
+        settings: OptimSettings,
+        decoding: Decoding,
+        reference: Policy | None = None,
+    ) -> None:
+        """`reference` is the starting model, for KL. With LoRA it is the policy without its adapters."""
+        self.optimizer = Optimizer(policy, settings)
+        self.max_tokens = settings.micro_batch_tokens
+        self._policy, self._loss, self._settings = policy, loss, settings
+        self._decoding, self._reference = decoding, reference
+        self._layers = _enable_checkpointing(policy) if settings.checkpointing else []
+
+    def step(self, advantages: Mapping[Decision, float], rate: float) -> dict[str, float]:
+        """Train on the decisions, which come in the order of their trees."""
+        loss = self._loss
+        counted = [d for d in advantages if d.drawn and not (loss.mask_truncated and d.truncated)]
+        always = bool(loss.kl or loss.entropy or not loss.uses_advantages)
+        reference = self.reference_logprobs(counted) if loss.kl else {}
+        updates = [
+            Update({d: advantages[d] for d in part}, [d for d in part if always or advantages[d]], reference)
+            for part in _split(counted, self._settings.minibatches)
+        ]
+        updates = [update for update in updates if update.needed] * self._settings.epochs
+        sums: Sums = defaultdict(float)
+        norms = []
+        for update in updates:
+            for name, value in self.gradient(update).items():
+                sums[name] += value
+            norms.append(self.optimizer.step(rate))
+        metrics = {
+            "loss": sums["loss"] / max(1, len(updates)),
+            "grad_norm": fmean(norms) if norms else 0.0,
+            "updates": len(updates),
+            "tokens/flat": sum(len(d.context) + d.drawn[-1] for update in updates for d in update.needed),
+            "tokens/learner": int(sums["computed"]),
+        }
+        means = {"logprob_gap": ("gap", "gap_tokens"), "kl_to_start": ("kl", "kl_tokens")}
+        return metrics | {name: sums[total] / sums[n] for name, (total, n) in means.items() if sums[n]}
+
+    def gradient(self, update: Update) -> Sums:
+        """When memory runs out, start again with smaller micro-batches, which give the same gradient."""
+        while True:
+            try:
+                with self._recomputing():
+                    return accumulate_gradient(
+                        self._policy, self._loss, self._decoding, update, self.max_tokens
+                    )
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.optimizer.drop_gradient()
+            self._shrink(update.needed)
+
+    def reference_logprobs(self, decisions: Sequence[Decision]) -> dict[Decision, Tensor]:
+        if self._policy.adapter is None:
+            assert self._reference is not None
+            return logprobs_of(self._reference, decisions, self._decoding, self.max_tokens)
+        with self._policy.adapter.disable_adapter():
+            return logprobs_of(self._policy, decisions, self._decoding, self.max_tokens)
+
+    def _shrink(self, decisions: Sequence[Decision]) -> None:
+        longest = max(len(decision.context) + len(decision.tokens) for decision in decisions)
+        if self.max_tokens > max(longest, _FEWEST_TOKENS):
+            self.max_tokens //= 2
+            _log.warning("Out of memory while learning. Trying again with %d tokens a pass.", self.max_tokens)
+        elif not self._layers and self._policy.lm.supports_gradient_checkpointing:
+            self._layers = _enable_checkpointing(self._policy)
+            _log.warning("Out of memory while learning. Trying again with optim.checkpointing=true.")
+        else:
+            raise EspalierError(
+                f"Out of memory while learning from a single reply of {longest} tokens with its context. "
+                "Lower rollout.max_tokens or rollout.context, or set model.lora=true."
+            )
+
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        """transformers recomputes a layer only in training mode. Its parts stay out of that mode."""
+        for layer in self._layers:
+            layer.training = True
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.training = False
+
+
+def _enable_checkpointing(policy: Policy) -> list[nn.Module]:
+    if not policy.lm.supports_gradient_checkpointing:
+        raise InputError(f"{policy.lm.name_or_path} cannot recompute layers. Set optim.checkpointing=false.")
+    policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
+    policy.lm.disable_input_require_grads()  # frozen layers at the bottom need no backward pass
+    layers = [module for module in policy.lm.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        for name, value in vars(layer).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(layer, name, 0.0)
+    return layers
+
+
+def _split(decisions: Sequence[Decision], parts: int) -> list[Sequence[Decision]]:
+    """Neighbours stay together, and so keep sharing their prefixes."""
+    return [decisions[len(decisions) * i // parts : len(decisions) * (i + 1) // parts] for i in range(parts)]

@@ -1,0 +1,95 @@
+"""Losses: from a padded batch of log-probs and advantages to a loss for each token."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from espalier.base.settings import Location, Settings
+
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Each is [replies, tokens], padded on the right."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    """Under the weights that drew the tokens."""
+    advantages: Tensor
+    mask: Tensor
+    """True at a reply's own tokens. A loss at any other place is ignored."""
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return torch.where(self.mask, self.logprobs - self.old_logprobs, 0).clamp(-20, 20)
+
+
+class Loss(Settings, ABC):
+    """The `loss` section of a config. Derive from it for a loss of your own; fields are its settings."""
+
+    uses_advantages: ClassVar[bool] = True
+    """If so, a reply without advantage must add no gradient, and the learner may skip it."""
+
+    name: Location = ""
+    """clipped, gspo, supervised, or your own class."""
+    average: Literal["token", "sequence"] = "token"
+    """Every token of an update weighs the same, or every reply does."""
+    kl: NonNegative = 0.0
+    """The weight of a penalty for leaving the starting model."""
+    entropy: NonNegative = 0.0
+    """The weight of a bonus for entropy."""
+    mask_truncated: bool = False
+    """Leave out replies that were cut off."""
+
+    @abstractmethod
+    def per_token(self, inputs: LossInputs) -> Tensor:
+        """[replies, tokens]. The learner masks and averages it, and adds the KL and entropy terms."""
+
+
+class Clipped(Loss):
+    """The clipped ratio of PPO and GRPO."""
+
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """How far below 1 the ratio may go before it stops giving a gradient."""
+    clip_high: Annotated[float, Field(gt=0)] = 0.28
+    """The same, above 1."""
+
+    def per_token(self, inputs: LossInputs) -> Tensor:
+        return self._clip(inputs.log_ratios.exp(), inputs.advantages)
+
+    def _clip(self, ratios: Tensor, advantages: Tensor) -> Tensor:
+        clipped = ratios.clamp(1 - self.clip_low, 1 + self.clip_high)
+        return -torch.minimum(ratios * advantages, clipped * advantages)
+
+
+class Gspo(Clipped):
+    """One ratio for a whole reply: the geometric mean of its tokens' ratios (Zheng et al., 2025)."""
+
+    average: Literal["token", "sequence"] = "sequence"
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 3e-4
+    clip_high: Annotated[float, Field(gt=0)] = 4e-4
+
+    def per_token(self, inputs: LossInputs) -> Tensor:
+        mean = inputs.log_ratios.sum(1, keepdim=True) / inputs.mask.sum(1, keepdim=True).clamp(min=1)
+        return self._clip(mean.exp(), inputs.advantages)
+
+
+class Supervised(Loss):
+    """Imitates the replies of `rollout.player`, for a warm start."""
+
+    uses_advantages: ClassVar[bool] = False
+
+    def per_token(self, inputs: LossInputs) -> Tensor:
+        return -inputs.logprobs
+
+
+BUILTIN_LOSSES = {
+    "clipped": f"{__name__}:Clipped",
+    "gspo": f"{__name__}:Gspo",
+    "supervised": f"{__name__}:Supervised",
+}

@@ -1,0 +1,133 @@
+"""From settings to a policy, and from a policy to a folder that transformers or peft loads."""
+
+import logging
+import warnings
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from espalier.base.errors import InputError
+from espalier.base.keys import derive_seed
+from espalier.model.hardware import pick_device, pick_dtype
+from espalier.model.policy import Policy
+from espalier.model.probe import move_to_trie
+from espalier.model.settings import LoraSettings, ModelSettings
+from espalier.model.source import is_adapter, quiet, read_model, read_tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+def load_policy(
+    settings: ModelSettings, *, trainable: bool = False, checkpoint: Path | None = None, seed: int = 0
+) -> Policy:
+    """The model that the settings name, or the state that `save_policy` left in `checkpoint`."""
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.precision, device)
+    lora = settings.lora if trainable or checkpoint else None
+    name, revision = (
+        (str(checkpoint), None) if checkpoint and not lora else (settings.name, settings.revision)
+    )
+    tokenizer = read_tokenizer(name, revision)
+    policy = Policy(read_model(name, revision, torch.float32 if trainable and not lora else dtype), tokenizer)
+    _cast(policy, device, dtype if lora or not trainable else torch.float32)
+    if lora:
+        policy.adapter = _add_lora(policy.lm, settings, lora, checkpoint, seed)
+    if trainable:
+        _freeze(policy.lm, settings.freeze)
+        _make_masters(policy, dtype)
+    else:
+        policy.lm.requires_grad_(False)
+    policy.lm.eval()  # dropout would give the sampler and the learner different log-probs
+    _choose_path(policy, settings)
+    return policy
+
+
+def save_policy(policy: Policy, folder: Path) -> None:
+    """Trained weights are saved in fp32, where small updates survive."""
+    parameters = dict(policy.lm.named_parameters())
+    working = {name: parameters[name].data for name in policy.masters}
+    try:
+        for name, master in policy.masters.items():
+            parameters[name].data = master.data
+        with quiet(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="peft")
+            if policy.adapter is not None:
+                policy.adapter.save_pretrained(folder, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            else:
+                policy.lm.save_pretrained(folder)
+                policy.lm.config.dtype = torch.float32
+                policy.lm.config.save_pretrained(folder)
+    finally:
+        for name, data in working.items():
+            parameters[name].data = data
+    policy.tokenizer.save_pretrained(folder)
+
+
+def _cast(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+    """Buffers keep their precision: rotary frequencies in bf16 would move every position."""
+    for parameter in policy.lm.parameters():
+        # The copy also frees a parameter from the file that it may be mapped from.
+        parameter.data = parameter.data.to(device, dtype, copy=True)
+    policy.lm.to(device)
+
+
+def _add_lora(
+    lm: Any, settings: ModelSettings, lora: LoraSettings, checkpoint: Path | None, seed: int
+) -> Any:
+    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+
+    if is_adapter(settings.name):
+        raise InputError(
+            f"model.name={settings.name} is itself an adapter. Merge it with `espalier export --merge` first."
+        )
+    targets = "all-linear" if lora.targets is None else list(lora.targets)
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "lora"))
+            adapter = get_peft_model(lm, config, revision=settings.revision)
+    except ValueError as error:
+        raise InputError(f"model.lora.targets={targets} does not fit {settings.name}: {error}") from None
+    if checkpoint:
+        set_peft_model_state_dict(adapter, load_file(checkpoint / "adapter_model.safetensors"))
+    return adapter
+
+
+def _freeze(lm: Any, patterns: tuple[str, ...]) -> None:
+    named = dict(lm.named_parameters())
+    for pattern in patterns:
+        matches = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]
+        if pattern == "embeddings":
+            matches = [*lm.get_input_embeddings().parameters(), *lm.get_output_embeddings().parameters()]
+        if not matches:
+            example = list(named)[len(named) // 2]
+            raise InputError(f"model.freeze: {pattern} matches no weight. Their names are like {example}.")
+        for parameter in matches:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise InputError("model.freeze leaves no weight to train. Remove a pattern.")
+
+
+def _make_masters(policy: Policy, dtype: torch.dtype) -> None:
+    for name, parameter in policy.lm.named_parameters():
+        stays = dtype == torch.float32 or policy.adapter is not None
+        if parameter.requires_grad:
+            policy.masters[name] = parameter if stays else parameter.data
+        if not stays:
+            parameter.data = parameter.data.to(dtype)
+
+
+def _choose_path(policy: Policy, settings: ModelSettings) -> None:
+    if settings.path == "flat":
+        policy.flat_because = "model.path=flat"
+        return
+    move_to_trie(policy)
+    if not policy.uses_trie:
+        problem = f"{settings.name} cannot share prefixes: {policy.flat_because}."
+        if settings.path == "trie":
+            raise InputError(f"{problem} Set model.path=auto.")
+        _log.warning("%s It runs on flat rows, which is slower.", problem)

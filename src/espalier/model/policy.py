@@ -1,0 +1,103 @@
+"""A causal language model that can run over a trie of tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from espalier.model.attention import Layout
+from espalier.trace.record import Decision
+from espalier.trace.rows import FlatRows, build_rows
+from espalier.trace.trie import Indices, TokenTrie, build_tries
+
+MicroBatch = TokenTrie | FlatRows
+
+
+@dataclass(eq=False)
+class Policy:
+    lm: Any
+    """The transformers model, with any adapters in place."""
+    tokenizer: Any
+    adapter: Any = None
+    """The peft model around `lm`, if LoRA is trained."""
+    masters: dict[str, Tensor] = field(default_factory=dict)
+    """The trained weights in fp32, by name. In fp32 they are the model's own parameters."""
+    flat_because: str | None = "it has not been probed"
+    """Why the model runs on flat rows, or None if it runs on the trie."""
+    cache_bytes_per_token: int = 0
+    version: int = 0
+    """Counts changes of the weights. What was computed under an older version is stale."""
+
+    @property
+    def uses_trie(self) -> bool:
+        return self.flat_because is None
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.lm.get_input_embeddings().weight.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.lm.get_input_embeddings().weight.dtype
+        return dtype
+
+    @property
+    def config(self) -> Any:
+        return self.lm.config.get_text_config()
+
+    @property
+    def context_limit(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = getattr(self.lm.generation_config, "eos_token_id", None)
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
+    def micro_batches(self, decisions: Sequence[Decision], max_tokens: int) -> Iterator[MicroBatch]:
+        return build_tries(decisions, max_tokens) if self.uses_trie else build_rows(decisions, max_tokens)
+
+    def features(self, batch: MicroBatch) -> Tensor:
+        """A row for each node, for `logits`: the hidden state on the trie, the model's own logits if flat."""
+        if isinstance(batch, TokenTrie):
+            return self.hidden(batch.tokens, self._layout(batch))
+        mask = torch.arange(batch.tokens.shape[1]) < torch.from_numpy(batch.lengths)[:, None]
+        tokens, mask = torch.from_numpy(batch.tokens).to(self.device), mask.long().to(self.device)
+        logits: Tensor = self.lm(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        return logits.flatten(0, 1)
+
+    def hidden(self, tokens: Indices, layout: Layout) -> Tensor:
+        output = self.lm.base_model(
+            input_ids=torch.from_numpy(tokens).to(self.device)[None],
+            position_ids=torch.from_numpy(layout.positions).to(self.device)[None],
+            use_cache=False,
+            trie_layout=layout,
+        )
+        hidden: Tensor = output.last_hidden_state
+        return hidden.squeeze(0)
+
+    def logits(self, features: Tensor, columns: Tensor | None = None) -> Tensor:
+        """In fp32, for the whole vocabulary or for the ids in `columns`."""
+        if not self.uses_trie:
+            return (features if columns is None else features[:, columns]).float()
+        head, config = self.lm.get_output_embeddings(), self.config
+        if columns is None:
+            logits: Tensor = head(features).float()
+        elif isinstance(head, nn.Linear):
+            bias = None if head.bias is None else head.bias[columns].float()
+            logits = nn.functional.linear(features.float(), head.weight[columns].float(), bias)
+        else:
+            logits = head(features)[:, columns].float()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        logits = logits if scale == 1 else logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
+
+    def _layout(self, trie: TokenTrie) -> Layout:
+        if self.device.type == "cuda" and self.dtype == torch.bfloat16:
+            from espalier.model.flex import FlexLayout
+
+            return FlexLayout(trie.branches)
+        return Layout(trie.branches)

@@ -1,0 +1,87 @@
+"""Fetching a model and its tokenizer through transformers, with one clear message if that fails."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from espalier.base.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def is_adapter(name: str | Path) -> bool:
+    return (Path(name) / ADAPTER_CONFIG).is_file()
+
+
+def read_tokenizer(name: str, revision: str | None) -> Any:
+    if is_adapter(name) and not (Path(name) / "tokenizer_config.json").is_file():
+        return read_tokenizer(*_base_of(name))
+    with _explained(name):
+        if not is_adapter(name):
+            AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def read_model(name: str, revision: str | None, dtype: torch.dtype) -> Any:
+    """A folder that holds a LoRA adapter gives its base model with the adapter merged in."""
+    if is_adapter(name):
+        from peft import PeftModel
+
+        base = read_model(*_base_of(name), torch.float32)  # bf16 would round a small update away
+        with _explained(name):
+            merged = PeftModel.from_pretrained(base, name).merge_and_unload()
+        merged.name_or_path = merged.config.name_or_path = name
+        return merged.requires_grad_(True)
+    with _explained(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"model.name={name} has no weights for {missing[0]}. Name a causal language model.")
+    return model
+
+
+def _base_of(adapter: str) -> tuple[str, str | None]:
+    with _explained(adapter):
+        config = json.loads((Path(adapter) / ADAPTER_CONFIG).read_text())
+        return config["base_model_name_or_path"], config.get("revision")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the progress bars of transformers, which would cut into ours."""
+    was_on = transformers_logging.is_progress_bar_enabled()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Cannot (en|dis)able progress bars")
+        transformers_logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            if was_on:
+                transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    path = Path(name)
+    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
+        raise InputError(f"model.name={name}: there is no such folder. Check the path.")
+    if path.is_dir() and not is_adapter(name) and not (path / "config.json").is_file():
+        run = (path / "summary.json").is_file()
+        fix = "For a run, name a folder in its checkpoints." if run else "Name a folder with a saved model."
+        raise InputError(f"model.name={name} holds no config.json. {fix}")
+    try:
+        with quiet():
+            yield
+    except (OSError, KeyError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+        fix = "Check its files." if path.is_dir() else "Check the name, the network and your hub login."
+        raise InputError(f"model.name={name} could not be loaded: {reason}. {fix}") from error

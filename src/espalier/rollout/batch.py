@@ -1,0 +1,37 @@
+"""Plays a batch of problems at once."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from espalier.envs.protocol import Env, Problem, Progress
+from espalier.rollout.agent import Agent
+from espalier.rollout.calls import Caller
+from espalier.rollout.group import Group, Stage
+from espalier.trace.record import Tree
+
+
+async def play_batch(
+    make_env: Callable[[], Env],
+    agent: Agent,
+    problems: Sequence[Problem],
+    key: Sequence[object],
+    progress: Progress = Progress(),  # noqa: B008
+    on_group: Callable[[], None] = lambda: None,
+) -> list[Tree]:
+    """A tree for each problem. `key` seeds the draws, and `on_group` is told of each finished tree."""
+    caller = Caller(agent.settings.timeout)
+    stage = Stage(make_env, agent, caller, asyncio.Semaphore(agent.settings.concurrency), key, progress)
+
+    async def play(index: int, problem: Problem) -> Tree:
+        tree = await Group(stage, problem, index).play()
+        on_group()
+        return tree
+
+    with caller.watching():
+        return await asyncio.gather(*(play(index, problem) for index, problem in enumerate(problems)))
+
+
+def failures(trees: Sequence[Tree]) -> Counter[str]:
+    """How many episodes each error cost."""
+    return Counter(episode.last.error for tree in trees for episode in tree.episodes if episode.last.error)

@@ -1,0 +1,153 @@
+"""Calls into a user's code, which may be plain, async or blocking, and may raise or hang."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from espalier.base.errors import InputError
+from espalier.base.plugins import describe_error
+
+T = TypeVar("T")
+
+_TICKS = 10
+
+
+class Failure(Exception):
+    """It costs one episode."""
+
+    def __init__(self, ending: str, message: str) -> None:
+        super().__init__(message)
+        self.ending = ending
+
+
+class _Overdue(BaseException):
+    """Not an Exception, so that the code that hangs does not swallow it."""
+
+
+class Caller:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._deadline: float | None = None
+
+    async def call(self, function: Callable[..., Any], *arguments: Any, blocking: bool = False) -> Any:
+        try:
+            if blocking:
+                result = await self._wait(_in_thread(function, *arguments))
+            else:
+                try:
+                    self._deadline = time.monotonic() + self._timeout
+                    result = function(*arguments)
+                finally:
+                    self._deadline = None
+            return await self._wait(result) if inspect.isawaitable(result) else result
+        except _Overdue:
+            message = f"{function.__qualname__} took longer than rollout.timeout={self._timeout:g} seconds"
+            raise Failure("timeout", message) from None
+        except InputError as error:
+            raise Failure("error", str(error)) from error
+        except (Exception, SystemExit) as error:
+            raise Failure("error", f"{function.__qualname__} raised {describe_error(error)}") from error
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Plain calls run inline, where they cost nothing extra, and a signal breaks into one that hangs.
+
+        Only the main thread can take a signal. SIGALRM is left to rewards that time themselves.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        main, done = threading.get_ident(), threading.Event()
+
+        def watch() -> None:
+            while not done.wait(min(1.0, self._timeout / _TICKS)):
+                if self._is_overdue():
+                    signal.pthread_kill(main, signal.SIGVTALRM)
+
+        def interrupt(*_: object) -> None:
+            if self._is_overdue():
+                raise _Overdue
+
+        previous = signal.signal(signal.SIGVTALRM, interrupt)
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+            signal.signal(signal.SIGVTALRM, previous)
+
+    def _is_overdue(self) -> bool:
+        deadline = self._deadline
+        return deadline is not None and time.monotonic() > deadline
+
+    async def _wait(self, awaitable: Any) -> Any:
+        """Time is counted in ticks, so a stretch in which the model held up the loop costs one at most."""
+        task = asyncio.ensure_future(awaitable)
+        try:
+            for _ in range(_TICKS):
+                await asyncio.wait([task], timeout=self._timeout / _TICKS)
+                if task.done():
+                    return task.result()
+            raise _Overdue
+        finally:
+            task.cancel()
+
+
+def _in_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """A daemon thread, not a pool's: one that hangs must not keep the process from ending."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    threading.Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+class EventLoop:
+    """One loop for a whole run, so that clients which an environment keeps stay usable."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        task = self._loop.create_task(work)
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:  # a notebook's own loop has this thread
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                try:
+                    return pool.submit(self._finish, task).result()
+                finally:
+                    self._loop.call_soon_threadsafe(task.cancel)
+        return self._finish(task)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _finish(self, task: asyncio.Task[T]) -> T:
+        try:
+            return self._loop.run_until_complete(task)
+        except BaseException:
+            self._loop.set_exception_handler(lambda *_: None)  # the first error says it all
+            pending = asyncio.all_tasks(self._loop)
+            for other in pending:
+                other.cancel()
+            with suppress(KeyboardInterrupt):
+                if pending:
+                    self._loop.run_until_complete(asyncio.wait(pending, timeout=5))
+            raise

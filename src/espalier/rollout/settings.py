@@ -1,0 +1,50 @@
+"""The `rollout` section of a config."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from espalier.base.settings import Positive, Settings
+
+
+class RolloutSettings(Settings):
+    problems: Positive = 8
+    """The problems in a step."""
+    group_size: Positive = 8
+    """The episodes that start from each problem."""
+    max_tokens: Positive = 256
+    """The longest reply."""
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_k: Positive | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    ignore_eos: bool = False
+    """Run every reply to `max_tokens`, for timing."""
+    history: Literal["full", "state"] = "full"
+    """The agent sees all that was said, or only the system messages and the present observation."""
+    context: Positive | None = None
+    """The most tokens in a history with its reply. By default, the model's limit."""
+    max_turns: Positive = 1000
+    """Ends an episode that its environment does not."""
+    player: str | None = None
+    """A scripted player that replies in the model's place, such as `random`."""
+    fork_turns: tuple[Annotated[int, Field(ge=2)], ...] = ()
+    """The turns, counted from 1, at which every episode forks."""
+    fork_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The chance of a fork at any other turn after the first."""
+    fork_size: Annotated[int, Field(ge=2)] = 2
+    """The siblings at a fork."""
+    fork_depth: Positive = 1
+    """At 1, a new branch plays to its end without forking. At 2, its branches do."""
+    timeout: Annotated[float, Field(gt=0)] = 300.0
+    """The seconds that one call of an environment or a reward may take."""
+    concurrency: Positive = 512
+    """The most episodes, forks aside, that are in play at once."""
+
+    @field_validator("fork_turns", mode="before")
+    @classmethod
+    def _accept_one_turn(cls, turns: object) -> object:
+        return [turns] if isinstance(turns, int) else turns
+
+    @property
+    def forks(self) -> bool:
+        return bool(self.fork_turns or self.fork_rate)

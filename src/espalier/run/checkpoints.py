@@ -1,0 +1,85 @@
+"""A run's checkpoints. A folder named step-N is whole, and loads as it lies."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from espalier.base.files import checksum, sync
+
+_log = logging.getLogger(__name__)
+
+STATE = "resume.json"
+OPTIMIZER = "optimizer.state"
+"""In the safetensors format. With that suffix, some engines would load it as weights."""
+KEEP_NEWEST = 3
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, step: int, write: Callable[[Path], None], state: dict[str, Any]) -> None:
+        temporary = self.folder / f".step-{step}.partial"
+        try:
+            temporary.mkdir(parents=True)
+            write(temporary)
+            files = sorted(path for path in temporary.rglob("*") if path.is_file())
+            sums = {str(path.relative_to(temporary)): checksum(path) for path in files}
+            (temporary / STATE).write_text(json.dumps({"step": step, **state, "files": sums}, indent=1))
+            for path in (*files, temporary / STATE, temporary):
+                sync(path)
+            temporary.rename(self.path(step))
+            sync(self.folder)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+    def state(self, step: int) -> dict[str, Any]:
+        state: dict[str, Any] = json.loads((self.path(step) / STATE).read_text())
+        return state
+
+    def first_whole(self, steps: Iterable[int], *, for_resume: bool) -> int | None:
+        """The first of the steps whose files are as they were saved. Others get a warning."""
+        for step in steps:
+            if (damage := self._damage(step, for_resume)) is None:
+                return step
+            _log.warning("%s is damaged (%s), so it is passed over.", self.path(step), damage)
+            if for_resume:
+                self._set_aside(step)
+        return None
+
+    def prune(self, protected: Collection[int | None]) -> None:
+        self.remove(step for step in self.steps()[:-KEEP_NEWEST] if step not in protected)
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in sorted(steps, reverse=True):
+            shutil.rmtree(self.path(step).rename(self.folder / f".step-{step}.partial"))
+
+    def clear_partial(self) -> None:
+        for path in self.folder.glob(".step-*.partial"):
+            shutil.rmtree(path)
+
+    def _damage(self, step: int, with_optimizer: bool) -> str | None:
+        try:
+            sums = dict(self.state(step)["files"])
+        except (OSError, KeyError, TypeError, ValueError):
+            return f"{STATE} cannot be read"
+        for name, expected in sums.items():
+            path = self.path(step) / name
+            if (with_optimizer or name != OPTIMIZER) and not (path.is_file() and checksum(path) == expected):
+                return f"{name} has changed" if path.is_file() else f"{name} is missing"
+        return None
+
+    def _set_aside(self, step: int) -> None:
+        number = len(list(self.folder.glob(f"damaged-*-step-{step}"))) + 1
+        self.path(step).rename(self.folder / f"damaged-{number}-step-{step}")

@@ -1,0 +1,1 @@
+"""Configs: their layers, their files and their typed sections."""

@@ -1,0 +1,98 @@
+"""Reads a YAML config, and remembers the line of each key."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from espalier.base.errors import InputError
+from espalier.data.text import read_text
+
+MAX_BYTES = 10**6
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One value of one layer."""
+
+    value: Any
+    place: str = ""
+    """Where it was set, for messages. Empty on the command line."""
+    folder: Path | None = None
+    """What a path in it is relative to. None is the working folder."""
+    is_typed: bool = True
+    """False for text from the command line, whose type depends on its key."""
+
+
+def recipes() -> dict[str, Path]:
+    found = (Path(str(file)) for file in files("espalier.recipes").iterdir())
+    return {path.stem: path for path in found if path.suffix == ".yaml"}
+
+
+def read_config_file(path: Path) -> dict[Key, Entry]:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MB, too large for a config. Put data in a file of its own.")
+    loader = yaml.SafeLoader("")
+    entries: dict[Key, Entry] = {}
+
+    def visit(node: yaml.Node, key: Key, line: int) -> None:
+        if not (isinstance(node, yaml.MappingNode) and node.value):
+            value = loader.construct_object(node, deep=True)
+            entries[key] = Entry(value, f"{path}, line {line}", path.absolute().parent)
+            return
+        names = [name.value for name, _ in node.value]
+        for index, (name, _) in enumerate(node.value):
+            if not isinstance(name, yaml.ScalarNode):
+                raise InputError(f"{path}, line {line}: put quotes around text that starts with a brace.")
+            if name.value in names[:index] and name.value != "<<":
+                place = f"{path}, line {name.start_mark.line + 1}"
+                raise InputError(f"{place}: {dotted((*key, name.value))} is given twice. Merge the two.")
+        loader.flatten_mapping(node)
+        for name, child in node.value:
+            part = loader.construct_object(name)
+            visit(child, (*key, part) if key else tuple(str(part).split(".")), name.start_mark.line + 1)
+
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode) or not root.value:
+            raise InputError(f"{path} is not a config. It needs sections such as `model:` and `env:`.")
+        _check_size(root, path)
+        visit(root, (), 1)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes "
+            "around text that has a colon or starts with a brace."
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    return entries
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def _check_size(root: yaml.Node, path: Path) -> None:
+    """Aliases can make a small file endless."""
+    waiting = [(root, 0)]
+    for _ in range(MAX_VALUES):
+        if not waiting:
+            return
+        node, depth = waiting.pop()
+        if depth > MAX_DEPTH:
+            break
+        if isinstance(node, yaml.CollectionNode):
+            children = (
+                [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
+            )
+            waiting += [(child, depth + 1) for child in children]
+    raise InputError(f"{path} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Make it simpler.")

@@ -1,0 +1,166 @@
+"""Merges the layers into typed sections. An error says where its key was set."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel
+
+from espalier.base.errors import InputError, suggest
+from espalier.base.settings import SettingError, is_location, nested_settings, parse_settings
+from espalier.envs.protocol import Env, EnvSettings
+from espalier.envs.registry import BUILTIN_ENVS, env_class
+from espalier.run.config.files import Entry, Key, dotted
+from espalier.run.config.layers import Layer
+
+S = TypeVar("S", bound=BaseModel)
+T = TypeVar("T")
+
+
+class Sections:
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._entries: dict[Key, tuple[int, Entry]] = {}
+        self._renamed_in: dict[str, int] = {}
+        self.overridden = {dotted(key) for key in layers[-1]}
+        for level, layer in enumerate(layers):
+            for key, entry in layer.items():
+                self._set(key, level, entry)
+
+    def check_names(self, kinds: Collection[str], keys: Collection[str]) -> None:
+        """`keys` are the known ones in full, so that `steps=3` can be pointed to `run.steps`."""
+        for key, (_, entry) in self._entries.items():
+            if key[0] not in kinds:
+                exact = [known for known in keys if known.endswith(f".{key[-1]}")]
+                known = exact or [dotted((kind, *key[1:])) for kind in kinds]
+                raise _placed(entry, f"Unknown key {dotted(key)}. {suggest(dotted(key), known)}")
+
+    def settings(self, section: str, kind: type[S], **fixed: Any) -> S:
+        values: dict[Any, Any] = {}
+        for key, (level, entry) in self._entries.items():
+            if key[0] != section or (key[1] == "name" and section == "env"):
+                continue
+            if key[1] not in kind.model_fields and level < self._renamed_in.get(section, 0):
+                continue  # it belonged to the class that a later layer replaced
+            holder = values
+            for part in key[1:-1]:
+                holder = holder.setdefault(part, {})
+            holder[key[-1]] = _prepare(key, entry, _annotation(kind, key[1:]))
+        try:
+            return parse_settings(kind, values | fixed, section)
+        except SettingError as error:
+            about = [
+                e for key, (_, e) in self._entries.items() if f"{dotted(key)}.".startswith(f"{error.key}.")
+            ]
+            raise _placed(about[-1] if about else Entry(None), str(error)) from None
+
+    def plugin(self, section: str, default: str, load: Callable[[str], type[S]]) -> S:
+        name, kind = self._named(section, default, load)
+        return self.settings(section, kind, name=name)
+
+    def env(self) -> tuple[str, type[Env], EnvSettings]:
+        if ("env", "name") not in self._entries:
+            raise InputError(
+                f"env.name is not set. Choose {', '.join(BUILTIN_ENVS)}, or your own file.py:Name."
+            )
+        name, kind = self._named("env", "", env_class)
+        return name, kind, self.settings("env", kind.Settings)
+
+    def _named(self, section: str, default: str, load: Callable[[str], T]) -> tuple[str, T]:
+        entry = self._entries.get((section, "name"), (0, Entry(default)))[1]
+        name = _locate((section, "name"), str(entry.value), entry.folder)
+        with _at(entry):
+            return name, load(name)
+
+    def _set(self, key: Key, level: int, entry: Entry) -> None:
+        if len(key) == 1:
+            if entry.value in (None, {}):
+                return
+            key = (*key, "name")  # `loss=gspo` can mean nothing else
+        earlier = self._entries.get(key)
+        if (
+            key[1:] == ("name",)
+            and (earlier is None or earlier[1].value != entry.value)
+            and key[0] != "model"
+        ):
+            self._renamed_in[key[0]] = level if earlier or key[0] != "env" else 0
+        for other in [other for other in self._entries if other[: len(key)] == key[: len(other)]]:
+            del self._entries[other]
+        self._entries[key] = level, entry
+
+
+def _annotation(kind: type[BaseModel] | None, key: Key) -> Any:
+    if kind is None or key[0] not in kind.model_fields:
+        return Any
+    field = kind.model_fields[key[0]]
+    annotation = field.rebuild_annotation()
+    return annotation if len(key) == 1 else _annotation(nested_settings(annotation), key[1:])
+
+
+def _prepare(key: Key, entry: Entry, annotation: Any) -> Any:
+    value = entry.value if entry.is_typed else _from_text(entry.value, annotation)
+    return _with_locations(key, value, annotation, entry.folder)
+
+
+def _from_text(text: str, annotation: Any) -> Any:
+    """Text stays as typed wherever text is expected, so that `no` and `Answer: 1` survive."""
+    kinds = _plain_types(annotation)
+    if NoneType in kinds and text.lower() in ("null", "none"):
+        return None
+    if kinds <= {str, NoneType}:
+        return text
+    if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", text):  # YAML reads 1e-5 as text
+        return float(text)
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return text
+
+
+def _plain_types(annotation: Any) -> set[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _plain_types(arguments[0])
+    if origin is Literal:
+        return set(map(type, arguments))
+    if origin is None or origin in (tuple, list, dict):
+        return {origin or annotation}
+    return set().union(*map(_plain_types, arguments))
+
+
+def _with_locations(key: Key, value: Any, annotation: Any, folder: Path | None) -> Any:
+    if isinstance(value, list):
+        return [_with_locations(key, item, annotation, folder) for item in value]
+    if isinstance(value, dict):
+        kind = nested_settings(annotation)
+        return {k: _with_locations((*key, k), v, _annotation(kind, (k,)), folder) for k, v in value.items()}
+    return _locate(key, value, folder) if isinstance(value, str) and is_location(annotation) else value
+
+
+def _locate(key: Key, text: str, folder: Path | None) -> str:
+    """Makes a path absolute, and leaves alone the names of built-ins, modules and things on the hub."""
+    file, colon, name = text.rpartition(":")
+    if not (colon and file.endswith(".py")):
+        file, colon, name = text, "", ""
+    path = (folder or Path()) / Path(file).expanduser()
+    if key == ("model", "name"):
+        is_path = bool(text) and (path.is_dir() or text.startswith((".", "~")))
+    else:
+        is_path = bool(colon) or (str(key[-1]).endswith("data") and not re.match(r"hf:|\w+://", text))
+        is_path = is_path and (path.exists() or bool(path.suffix))
+    return f"{path.resolve()}{colon}{name}" if is_path else text
+
+
+@contextmanager
+def _at(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise _placed(entry, str(error)) from error.__cause__
+
+
+def _placed(entry: Entry, message: str) -> InputError:
+    return InputError(f"{entry.place}: {message}" if entry.place else message)

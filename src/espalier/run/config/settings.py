@@ -1,0 +1,55 @@
+"""The sections of a config that belong to the run itself."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from espalier.base.settings import Positive, Settings
+
+
+class RunSettings(Settings):
+    steps: Positive = 100
+    seed: Annotated[int, Field(ge=0)] = 0
+    save_every: Annotated[int, Field(ge=0)] = 25
+    """The steps between checkpoints. At 0, only the last step and the best are saved."""
+    time_limit: Annotated[float, Field(gt=0)] | None = None
+    """Stop after the step that passes this many seconds. `90s`, `10m` and `2h` also work."""
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+    """The memory that the run plans for, on its device. By default, what is free."""
+    trace_every: Annotated[int, Field(ge=0)] = 1
+    """The steps between stored traces. 0 stores none."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where metrics also go."""
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _read_units(cls, limit: object) -> object:
+        if isinstance(limit, str) and (match := re.fullmatch(r"([\d.]+) ?([smhd])", limit)):
+            return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+        return limit
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _accept_one_tracker(cls, trackers: object) -> object:
+        return trackers.split(",") if isinstance(trackers, str) else trackers
+
+
+class DiagnosticsSettings(Settings):
+    kl: bool = True
+    """After each step, score a few of its replies again, for `kl_to_previous`."""
+    information_every: Annotated[int, Field(ge=0)] = 0
+    """The steps between measurements of how much the thinking depends on the prompt. 0 makes none."""
+    information_pairs: Annotated[int, Field(ge=2)] = 64
+    """The replies in one measurement. Each is scored under every prompt among them."""
+
+
+class ClusterSettings(Settings):
+    learners: Positive = 1
+
+    @field_validator("learners")
+    @classmethod
+    def _only_one(cls, learners: int) -> int:
+        if learners > 1:
+            raise ValueError("this version trains in one process, so set it to 1")
+        return learners

@@ -1,0 +1,140 @@
+"""The run directory: the stored format."""
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from espalier.base.errors import InputError
+from espalier.base.files import sync, write_text
+from espalier.run.checkpoints import Checkpoints
+
+FORMAT = 1
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def exists(self) -> bool:
+        return self.summary_file.is_file()
+
+    def trace_file(self, step: int) -> Path:
+        return self.path / "traces" / f"step-{step:06d}.parquet"
+
+    def eval_file(self, step: int) -> Path:
+        return self.path / "evals" / f"step-{step:06d}.json"
+
+    def summary(self) -> dict[str, Any]:
+        if not self.exists:
+            raise InputError(f"{self.path} is not a run: it has no summary.json. Name the --out of `train`.")
+        try:
+            summary: dict[str, Any] = json.loads(self.summary_file.read_text(encoding="utf-8"))
+            newer = summary["format"] > FORMAT
+        except (KeyError, TypeError, ValueError):
+            raise InputError(
+                f"{self.summary_file} is damaged. The folders in {self.checkpoints.folder} still load."
+            ) from None
+        if newer:
+            raise InputError(
+                f"{self.path} is a run of format {summary['format']}, and this version reads up to "
+                f"format {FORMAT}. Upgrade Espalier."
+            )
+        return summary
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")
+
+    def score(self, step: int) -> dict[str, Any] | None:
+        """The validation score after a step, if there is one."""
+        score = self._evaluation(step)
+        return None if score.get("score") is None else {k: v for k, v in score.items() if k != "by_problem"}
+
+    def results(self, step: int) -> dict[str, float]:
+        """What each validation problem scored after a step."""
+        return dict(self._evaluation(step).get("by_problem", {}))
+
+    def _evaluation(self, step: int) -> dict[str, Any]:
+        path = self.eval_file(step)
+        return dict(json.loads(path.read_text())) if path.exists() else {}
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """A last line that a crash cut short is left out."""
+        lines = self.metrics_file.read_bytes().split(b"\n")[:-1] if self.metrics_file.exists() else []
+        rows = []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                raise InputError(
+                    f"{self.metrics_file}, line {number} is damaged. Remove that line."
+                ) from None
+        return rows
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        _append(self.metrics_file, [row])
+
+    def rewind(self, step: int, *, keep_as: str | None = None) -> None:
+        """Drop all that came after a step. Checkpoints go first, so none is ever ahead of the log."""
+        self.checkpoints.remove(later for later in self.checkpoints.steps() if later > step)
+        rows = self.metrics()
+        if keep_as:
+            _append(self.path / keep_as, [row for row in rows if row["step"] > step])
+        write_text(self.metrics_file, "".join(_line(row) for row in rows if row["step"] <= step))
+        for path in self.path.glob("*/step-*.*"):
+            if path.parent.name in ("traces", "evals") and int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+
+    def ranked_steps(self) -> list[int]:
+        """The checkpoints, best on validation first, then the others, newest first."""
+        scores = {
+            row["step"]: row["eval/score"] for row in self.metrics() if row.get("eval/score") is not None
+        }
+        return sorted(self.checkpoints.steps(), key=lambda s: (scores.get(s, -math.inf), s), reverse=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel lets go of the lock however the process ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(
+                f"{self.path} cannot be written: {error.strerror}. Choose another --out."
+            ) from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another process is training in {self.path}. Wait for it, or choose another --out."
+                ) from None
+            yield
+
+    def is_live(self) -> bool:
+        try:
+            with (self.path / ".lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return json.dumps(finite) + "\n"
+
+
+def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(map(_line, rows)))
+    sync(path)

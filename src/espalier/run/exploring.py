@@ -1,0 +1,106 @@
+"""Looking at an environment without a model: `env list`, `env sample` and `env play`."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from espalier.base.errors import InputError, suggest
+from espalier.chat.messages import split_thinking
+from espalier.envs.protocol import Env, Observation, Outcome, Problem, Progress, Reply
+from espalier.envs.registry import BUILTIN_ENVS, env_class
+from espalier.evaluate.problems import generate_problem, read_problems
+from espalier.rollout.calls import Caller, EventLoop, Failure
+from espalier.rollout.world import World
+from espalier.run.config.files import recipes
+from espalier.run.config.layers import Overrides, read_layers
+from espalier.run.config.sections import Sections
+
+_TIMEOUT = 300
+
+
+def list_envs() -> dict[str, str]:
+    """The name and a description of each built-in environment."""
+    return {name: (env_class(name).__doc__ or "").strip().partition("\n")[0] for name in BUILTIN_ENVS}
+
+
+def sample_problems(
+    name: str, overrides: Overrides = (), *, count: int = 1, seed: int = 0
+) -> list[dict[str, Any]]:
+    """The identity and first observation of some problems of an environment, a recipe or a config.
+
+    They are generated from `seed` and the seeds after it, or are the rows of `env.data` from that index.
+    """
+    make_env = _env_maker(name, overrides)
+    rows = []
+    for problem in _problems(make_env(), count, seed):
+        seen: list[Observation] = []
+        _play(make_env, problem, seen.append)
+        first = seen[0]
+        extras = {"choices": first.choices, "prefill": first.prefill, "tools": first.tools}
+        rows.append({"id": problem.id, "observation": first.chat} | {k: v for k, v in extras.items() if v})
+    return rows
+
+
+def play(
+    name: str,
+    overrides: Overrides = (),
+    *,
+    reply: Callable[[Observation], str | None],
+    seed: int = 0,
+    on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+) -> list[Outcome]:
+    """Play one episode. `reply` gives the text that follows each prefill, or None to give up."""
+    make_env = _env_maker(name, overrides)
+    return _play(make_env, _problems(make_env(), 1, seed)[0], reply, on_outcome)
+
+
+def _env_maker(name: str, overrides: Overrides) -> Callable[[], Env]:
+    is_env = name in BUILTIN_ENVS or ":" in name
+    if not is_env and name not in recipes() and not Path(name).exists():
+        raise InputError(
+            f"{name} is not an environment, a recipe or a file. {suggest(name, {*BUILTIN_ENVS, *recipes()})}"
+        )
+    sections = Sections(read_layers({"env.name": name} if is_env else name, overrides))
+    if other := sorted(key for key in sections.overridden if not key.startswith("env.")):
+        raise InputError(f"{other[0]} is not an env key. Did you mean env.{other[0].split('.')[-1]}?")
+    _, kind, settings = sections.env()
+    return lambda: kind(settings)
+
+
+def _problems(env: Env, count: int, seed: int) -> list[Problem]:
+    if count < 1 or seed < 0:
+        raise InputError("--count must be 1 or more, and --seed must be 0 or more.")
+    if env.settings.data is None:
+        return [generate_problem(env, seed + offset) for offset in range(count)]
+    rows = read_problems(env, env.settings.data)
+    return [rows[(seed + offset) % len(rows)] for offset in range(min(count, len(rows)))]
+
+
+def _play(
+    make_env: Callable[[], Env],
+    problem: Problem,
+    reply: Callable[[Observation], str | None],
+    on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+) -> list[Outcome]:
+    caller, outcomes = Caller(_TIMEOUT), list[Outcome]()
+    world = World(make_env, problem, caller)
+    with closing(EventLoop()) as events:
+        try:
+            events.run(world.start())
+            while (not outcomes or outcomes[-1].observation) and (
+                text := reply(world.observation)
+            ) is not None:
+                text = world.observation.prefill + text
+                outcomes.append(events.run(world.step(Reply(text, *split_thinking(text)))))
+                on_outcome(outcomes[-1])
+            if outcomes and outcomes[-1].observation is None:
+                extra = events.run(caller.call(world.env.score_group, problem, [world.replies], Progress()))
+                if extra is not None:
+                    outcomes.append(Outcome(extra[0]))
+                    on_outcome(outcomes[-1])
+        except Failure as failure:
+            raise InputError(f"{problem.place}: {failure}") from None
+        finally:
+            events.run(world.close())
+    return outcomes

@@ -1,0 +1,104 @@
+"""`export`: a run's best model as a folder of its own, with a model card."""
+
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from espalier.base.errors import EspalierError, InputError
+from espalier.run.checkpoints import OPTIMIZER, STATE
+from espalier.run.directory import RunDirectory
+from espalier.run.model_card import model_card
+from espalier.run.results import find_model
+
+_log = logging.getLogger(__name__)
+
+
+def export(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    merge: bool = False,
+    push: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Write the run's best model to `out`. A LoRA run gives an adapter, or whole weights with `merge`.
+
+    `push` names a repository on the Hugging Face hub to upload to. A new one is private unless `public`.
+    """
+    directory, target = RunDirectory(run), Path(out).expanduser()
+    directory.summary()
+    if public and not push:
+        raise InputError("--public is about an upload. Add --push OWNER/NAME, or remove it.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is not empty. Choose another --out.")
+    if not directory.config_file.is_file():
+        raise InputError(f"{directory.path} has no config.yaml, so the run never began. Train it again.")
+    # The file is read as it is, so that the environment's code need not be at hand.
+    config = yaml.safe_load(directory.config_file.read_text(encoding="utf-8"))
+    step, checkpoint = find_model(directory)
+    repository = push and _open_repository(push, public)
+    try:
+        target.absolute().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.absolute().parent, prefix=".export-") as temporary:
+            folder = Path(temporary) / "model"
+            _write_model(folder, checkpoint, config["model"], merge)
+            card = model_card(directory, config, step, is_adapter=(folder / "adapter_config.json").exists())
+            (folder / "README.md").write_text(card, encoding="utf-8")
+            folder.replace(target)
+    except OSError as error:
+        raise EspalierError(f"{target} could not be written: {error}. Choose another --out.") from error
+    if repository:
+        _upload(target, repository)
+    return target
+
+
+def _write_model(folder: Path, checkpoint: Path | None, model: dict[str, Any], merge: bool) -> None:
+    if checkpoint is not None and not (merge and model["lora"]):
+        shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(OPTIMIZER, STATE))
+        return
+    import torch
+
+    from espalier.model.source import quiet, read_model, read_tokenizer
+
+    name, revision = (str(checkpoint), None) if checkpoint else (model["name"], model["revision"])
+    with quiet():
+        read_model(name, revision, torch.float32).save_pretrained(folder)
+    read_tokenizer(name, revision).save_pretrained(folder)
+
+
+def _open_repository(name: str, public: bool) -> str:
+    from huggingface_hub import HfApi
+
+    try:
+        api = HfApi()
+        repository = api.create_repo(name, private=not public, exist_ok=True).repo_id
+        is_private = api.model_info(repository).private
+    except Exception as error:
+        raise InputError(
+            f"--push {name} failed: {_first_line(error)}. Check the name, and log in with `hf auth login`."
+        ) from error
+    if not is_private and not public:
+        raise InputError(f"{repository} exists and is public. Add --public to upload there, or name another.")
+    return repository
+
+
+def _upload(folder: Path, repository: str) -> None:
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi().upload_folder(repo_id=repository, folder_path=folder, commit_message="Upload from Espalier")
+    except Exception as error:
+        raise EspalierError(
+            f"The upload failed: {_first_line(error)}. The model is in {folder}; "
+            f"try again with `hf upload {repository} {folder}`."
+        ) from error
+    _log.info("Uploaded to %s.", repository)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

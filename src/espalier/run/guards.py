@@ -1,0 +1,202 @@
+"""Guards. They see nothing but the rows of metrics, so a resumed run rebuilds them from its log."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf, nan
+from statistics import fmean
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from espalier.base.settings import Positive, Settings
+
+Row = Mapping[str, Any]
+# YAML reads a bare `off` as false.
+Action = Annotated[
+    Literal["off", "warn", "stop", "rollback"], BeforeValidator(lambda word: "off" if word is False else word)
+]
+Limit = Annotated[float, Field(gt=0)]
+
+_WINDOW = 10
+
+
+@dataclass(frozen=True)
+class Trip:
+    guard: str
+    action: str
+    since: int
+    """The first step that looked wrong."""
+    message: str
+
+
+class Past:
+    """A summary of the values of a metric that did not look wrong."""
+
+    def __init__(self) -> None:
+        self._early: list[float] = []
+        self._recent: deque[float] = deque(maxlen=_WINDOW)
+        self.best_mean = self.best = -inf
+
+    def add(self, value: float) -> None:
+        self._recent.append(value)
+        filling = len(self._early) < _WINDOW
+        if filling:
+            self._early.append(value)
+        self.best_mean = max(-inf if filling else self.best_mean, fmean(self._recent))
+        self.best = max(self.best, value)
+
+    @property
+    def early_mean(self) -> float:
+        """NaN at first, which no comparison passes."""
+        return fmean(self._early) if self._early else nan
+
+
+class Guard(Settings):
+    """Trips when its metric has been past its limit `patience` times in a row."""
+
+    advice: ClassVar[str]
+    excused_by_reward: ClassVar[bool] = False
+    """A policy that has mastered its task is also certain, and its returns are also equal."""
+
+    action: Action = "rollback"
+    metric: str
+    limit: Limit
+    patience: Positive = 5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_an_action(cls, values: object) -> object:
+        return {"action": values} if isinstance(values, str | bool) else values
+
+    def fault(self, row: Row, past: Past) -> str | None:
+        """What is wrong with the row's value, if anything."""
+        if row[self.metric] < self.limit * past.early_mean:
+            return f"under {self.limit:g} times its early mean of {past.early_mean:.3g}"
+        return None
+
+
+class Entropy(Guard):
+    advice = "Lower optim.lr or raise loss.entropy."
+    excused_by_reward = True
+    metric: str = "entropy"
+    limit: Limit = 0.1
+
+
+class RewardVariance(Guard):
+    advice = "Groups no longer differ. Lower optim.lr, raise rollout.temperature or use easier problems."
+    excused_by_reward = True
+    metric: str = "group_std"
+    limit: Limit = 0.1
+    patience: Positive = 10
+
+
+class Length(Guard):
+    advice = "Check that the reward does not favour long replies, or set loss.mask_truncated=true."
+    action: Action = "warn"
+    metric: str = "reply_tokens"
+    limit: Limit = 3.0
+
+    def fault(self, row: Row, past: Past) -> str | None:
+        if row[self.metric] > self.limit * past.early_mean:
+            return f"over {self.limit:g} times its early mean of {past.early_mean:.3g}"
+        return None
+
+
+class Kl(Guard):
+    advice = "Lower optim.lr or raise loss.kl."
+    metric: str = "kl_to_previous"
+    limit: Limit = 1.0
+    patience: Positive = 3
+
+    def fault(self, row: Row, past: Past) -> str | None:
+        return f"over {self.limit:g}" if row[self.metric] > self.limit else None
+
+
+class Validity(Guard):
+    advice = "Lower optim.lr, and check that an invalid reply earns less than a valid one that fails."
+    metric: str = "env/valid"
+    limit: Limit = 0.5
+
+    def fault(self, row: Row, past: Past) -> str | None:
+        if past.best_mean >= 0.2 and row[self.metric] < self.limit * past.best_mean:  # below that it is noise
+            return f"under {self.limit:g} times its best mean of {past.best_mean:.3g}"
+        return None
+
+
+class Validation(Guard):
+    advice = "Lower optim.lr. If the training reward still rises, the reward may be gamed."
+    metric: str = "eval/score"
+    limit: Limit = 0.5
+    patience: Positive = 2
+
+    def fault(self, row: Row, past: Past) -> str | None:
+        floor = past.best - (1 - self.limit) * abs(past.best)
+        # The whole interval must be below, or a small validation set would trip it by chance.
+        highest = row.get("eval/high") if self.metric == "eval/score" else row[self.metric]
+        if highest is not None and highest < floor:
+            return f"under {floor:.3g}, after a best of {past.best:.3g}"
+        return None
+
+
+class GuardSettings(Settings):
+    """The `guards` section of a config."""
+
+    validity: Validity = Validity()
+    entropy: Entropy = Entropy()
+    kl: Kl = Kl()
+    length: Length = Length()
+    reward_variance: RewardVariance = RewardVariance()
+    validation: Validation = Validation()
+    non_finite: Literal["warn", "stop", "rollback"] = "rollback"
+    """What follows a NaN or an infinity. `warn` skips the update."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 3
+    """After this many, a guard stops the run."""
+    rate_factor: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """What each rollback multiplies the learning rate by."""
+    max_failed: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop when a larger share of a step's episodes fails."""
+
+
+class Watch:
+    def __init__(self, settings: GuardSettings) -> None:
+        self._guards = {name: guard for name, guard in settings if isinstance(guard, Guard)}
+        self._pasts = {name: Past() for name in self._guards}
+        self._streaks: dict[str, list[tuple[int, float]]] = {name: [] for name in self._guards}
+        self._first_rewards: list[float] = []
+        self._rewards: deque[float] = deque(maxlen=5)
+        self._first_spread = 0.0
+
+    def see(self, row: Row) -> list[Trip]:
+        """The guards that this row trips."""
+        self._note_reward(row)
+        trips = []
+        for name, guard in self._guards.items():
+            if guard.action == "off" or row.get(guard.metric) is None:
+                continue
+            streak, fault = self._streaks[name], guard.fault(row, self._pasts[name])
+            if fault is None:
+                streak.clear()
+                self._pasts[name].add(row[guard.metric])
+            elif guard.excused_by_reward and self._reward_has_risen():
+                streak.clear()
+            else:
+                streak.append((row["step"], row[guard.metric]))
+                if len(streak) == guard.patience:
+                    values = ", ".join(f"{value:.3g}" for _, value in streak[-5:])
+                    evidence = f"{guard.metric} has been {fault} since step {streak[0][0]} ({values})."
+                    trips.append(Trip(name, guard.action, streak[0][0], f"{evidence} {guard.advice}"))
+        return trips
+
+    def _note_reward(self, row: Row) -> None:
+        if row.get("reward") is not None:
+            self._rewards.append(row["reward"])
+            if len(self._first_rewards) < 3:
+                self._first_rewards.append(row["reward"])
+                self._first_spread = max(self._first_spread, row.get("group_std") or 0.0)
+
+    def _reward_has_risen(self) -> bool:
+        """By more than half of what the episodes of a group differed by at the start."""
+        return (
+            bool(self._rewards) and fmean(self._rewards) > fmean(self._first_rewards) + self._first_spread / 2
+        )

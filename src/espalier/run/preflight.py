@@ -1,0 +1,53 @@
+"""All that can be found wrong before a run starts."""
+
+import logging
+
+from espalier.base.errors import InputError
+from espalier.evaluate.problems import Problems
+from espalier.run.config.model import Config, check_can_learn
+from espalier.run.trackers import check_installed
+from espalier.run.trainer import Trainer
+
+_log = logging.getLogger(__name__)
+
+
+def check_inputs(config: Config) -> Problems:
+    """The quick checks, which need no model."""
+    check_can_learn(config)
+    check_installed(config.run.trackers)
+    env = config.make_env()
+    for warning in env.check(training=True):
+        _log.warning("%s", warning)
+    problems = Problems(env, config.eval, config.run.seed)
+    if problems.pool is not None and not problems.pool:
+        raise InputError(
+            f"Every problem in {config.env.data} is also a validation problem, so none is left to train on. "
+            "Add problems, lower eval.fraction, name another eval.data, or set eval.exclude=false."
+        )
+    if config.eval.every and config.eval.episodes != 0 and not problems.validation:
+        _log.warning(
+            "eval.every has no effect without problems to validate on. Set eval.data or eval.fraction."
+        )
+    if problems.pool is not None:
+        _log.info("%d problems to train on, %d to validate on.", len(problems.pool), len(problems.validation))
+    if problems.overlap:
+        fate = "They are left out of training" if config.eval.exclude else "The validation score is inflated"
+        _log.warning("Overlap: %d rows of env.data are also validation problems. %s.", problems.overlap, fate)
+    return problems
+
+
+def check_model(trainer: Trainer) -> None:
+    problems, policy = trainer.problems, trainer.policy
+    first = problems.for_step(1, trainer.config.rollout.problems)[0]
+    generated = problems.pool is None and trainer.config.eval.data is None
+    trainer.players.check_prompts(
+        [*(problems.pool or first), *problems.validation[: 8 if generated else None]]
+    )
+    _log.info(
+        "%s on %s in %s, %s, training %.1fM weights.",
+        trainer.config.model.name,
+        policy.device,
+        str(policy.dtype).removeprefix("torch."),
+        "sharing prefixes" if policy.uses_trie else "on flat rows",
+        sum(master.numel() for master in policy.masters.values()) / 1e6,
+    )

@@ -1,0 +1,91 @@
+"""The frozen config: every setting, the versions, and a hash of each input."""
+
+import logging
+import platform
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from espalier.base.errors import InputError
+from espalier.base.files import checksum, write_text
+from espalier.base.keys import identity
+from espalier.evaluate.problems import Problems
+from espalier.run.config.model import Config
+from espalier.run.directory import RunDirectory
+
+_log = logging.getLogger(__name__)
+
+
+def freeze(config: Config, problems: Problems) -> dict[str, Any]:
+    values = config.to_dict()
+    sources = {text.rpartition(":")[0] for _, value in _leaves(values) for text in _strings(value)}
+    inputs = {
+        file: checksum(Path(file))
+        for file in sorted(sources)
+        if file.endswith(".py") and Path(file).is_file()
+    }
+    if problems.rows is not None:
+        inputs["the rows of env.data"] = identity([problem.id for problem in problems.rows])
+    inputs["the validation problems"] = identity([problem.id for problem in problems.validation])
+    for path in sorted(Path(config.model.name).glob("*.safetensors")):
+        inputs[str(path)] = checksum(path)
+    versions = {name: metadata.version(name) for name in ("espalier-rl", "torch", "transformers", "peft")}
+    return values | {
+        "provenance": {"versions": {"python": platform.python_version(), **versions}, "inputs": inputs}
+    }
+
+
+def write_frozen(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
+    write_text(directory.config_file, yaml.safe_dump(dict(frozen), sort_keys=False, allow_unicode=True))
+
+
+def check_same_settings(directory: RunDirectory, stored: Config, config: Config) -> None:
+    """`stored` is read by this version, so a key that is newer than the run has its default in both."""
+    before, now = dict(_leaves(stored.to_dict())), dict(_leaves(config.to_dict()))
+    changes = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in before | now}
+    changes = {key: text for key, text in changes.items() if before.get(key) != now.get(key)}
+    harmless = {"run.time_limit", "run.memory_gb", "run.trackers"}
+    if config.run.steps > stored.run.steps:
+        harmless.add("run.steps")
+    _refuse(directory, [text for key, text in changes.items() if key not in harmless])
+    for text in changes.values():
+        _log.info("%s.", text)
+
+
+def check_same_inputs(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
+    before = yaml.safe_load(directory.config_file.read_text(encoding="utf-8"))["provenance"]
+    now = frozen["provenance"]
+    _refuse(
+        directory,
+        [f"{name} changed" for name, hash in before["inputs"].items() if now["inputs"].get(name) != hash],
+    )
+    for name, version in before["versions"].items():
+        if now["versions"].get(name) != version:
+            _log.warning("The run began with %s %s, so it may not go on bit for bit.", name, version)
+
+
+def _refuse(directory: RunDirectory, changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"{directory.path} cannot be resumed: {'; '.join(changes)}. Undo that, or start a new run with "
+            "another --out and model.name set to one of this run's checkpoints."
+        )
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

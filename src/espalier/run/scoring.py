@@ -1,0 +1,84 @@
+"""`eval`: the score of a model, a run's best model, or a baseline."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+
+from espalier.base.errors import InputError
+from espalier.envs.protocol import Problem
+from espalier.evaluate.problems import Problems, held_out_problems, limited
+from espalier.evaluate.score import Score
+from espalier.evaluate.settings import GENERATED_EPISODES
+from espalier.model.load import load_policy
+from espalier.rollout.calls import EventLoop
+from espalier.run.config.layers import Overrides, Source
+from espalier.run.config.model import Config, load_config
+from espalier.run.directory import RunDirectory
+from espalier.run.players import Players
+from espalier.run.results import find_model
+
+_log = logging.getLogger(__name__)
+
+
+def eval(
+    source: Source,
+    overrides: Overrides = (),
+    *,
+    baseline: str | None = None,
+    held_out_seed: int | None = None,
+) -> Score:
+    """Score a recipe's or a file's model, or the best model of a run.
+
+    `baseline` names a scripted player to score in the model's place. `held_out_seed` generates problems
+    that no config knows of. For a run, the details count the problems that it was trained on.
+    """
+    run = None if isinstance(source, Mapping) or not RunDirectory(source).exists else RunDirectory(source)
+    if run is not None:
+        run.summary()  # a newer format is refused before its config is read
+    config = load_config(source, overrides)
+    player = baseline or (config.rollout.player if "rollout.player" in config.overridden else None)
+    problems = _problems(config, held_out_seed)
+    own_model = run is not None and not player and "model.name" not in config.overridden
+    step, checkpoint = find_model(run) if run and own_model else (0, None)
+    with closing(EventLoop()) as events:
+        players = Players(
+            config, events, None if player else load_policy(config.model, checkpoint=checkpoint)
+        )
+        if not player:
+            players.check_prompts(problems)
+        score = players.evaluate(problems, player, step)
+    details = {"tier": "validation" if held_out_seed is None else "held-out"}
+    if run is not None and own_model:
+        return _with_overlap(replace(score, details=score.details | details), run, step, problems)
+    return replace(score, details=score.details | details)
+
+
+def _problems(config: Config, held_out_seed: int | None) -> list[Problem]:
+    env, settings = config.make_env(), config.eval
+    for warning in env.check(training=False):
+        _log.warning("%s", warning)
+    asked = "eval.episodes" in config.overridden
+    if settings.episodes == 0 and asked:
+        raise InputError("eval.episodes=0 leaves nothing to score. Set it to 1 or more.")
+    as_asked = settings if asked else settings.model_copy(update={"episodes": None})
+    if held_out_seed is not None:
+        if config.env.data is not None:
+            raise InputError("--held-out-seed is for generated problems. With files, set eval.data instead.")
+        return held_out_problems(env, held_out_seed, as_asked.episodes or GENERATED_EPISODES)
+    problems = Problems(env, settings if settings.episodes else as_asked, config.run.seed)
+    return problems.validation or limited(problems.rows or [], as_asked)
+
+
+def _with_overlap(score: Score, run: RunDirectory, step: int, problems: list[Problem]) -> Score:
+    try:
+        trained = load_config(run.config_file)
+        source = Problems(trained.make_env(), trained.eval, trained.run.seed)
+    except InputError as error:
+        _log.warning("The overlap with training is not known: %s", error)
+        return replace(score, details=score.details | {"step": step, "trained_on": None})
+    seen = {p.id for done in range(1, step + 1) for p in source.for_step(done, trained.rollout.problems)[0]}
+    overlap = sum(problem.id in seen for problem in problems)
+    if overlap:
+        _log.warning("Overlap: the model was trained on %d of these %d problems.", overlap, len(problems))
+    return replace(score, details=score.details | {"step": step, "trained_on": overlap})

@@ -1,0 +1,131 @@
+"""`train`, `check` and `dry_run`."""
+
+import logging
+import os
+import time
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from espalier.base.errors import InputError
+from espalier.rollout.batch import failures
+from espalier.rollout.calls import EventLoop
+from espalier.run.config.layers import Overrides, Source
+from espalier.run.config.model import Config, load_config
+from espalier.run.directory import RunDirectory
+from espalier.run.journal import Journal
+from espalier.run.loop import Loop
+from espalier.run.preflight import check_inputs, check_model
+from espalier.run.provenance import check_same_inputs, check_same_settings, freeze, write_frozen
+from espalier.run.trainer import Trainer
+from espalier.trace.record import Decision
+from espalier.trace.tokens import Tokens
+
+_log = logging.getLogger(__name__)
+
+_LEFTOVERS = {".lock", ".summary.json.partial", ".config.yaml.partial", ".DS_Store"}
+
+
+def train(
+    source: Source, overrides: Overrides = (), *, out: str | os.PathLike[str], resume: bool = False
+) -> dict[str, Any]:
+    """Train into the directory `out`, and return its summary.
+
+    Raises `InputError` before training if anything is wrong, and `RunStopped` if a guard or a signal ends
+    the run. With `resume`, it goes on from the newest whole checkpoint, or starts if there is no run yet.
+    """
+    started = time.monotonic()
+    directory = RunDirectory(out)
+    config = load_config(source, overrides)
+    was_there = directory.path.exists()
+    # A new directory is made only after the checks, so that bad input leaves nothing behind.
+    with closing(EventLoop()) as events, directory.locked() if directory.exists else nullcontext():
+        holds_run = directory.exists
+        resuming = _check_directory(directory, config, resume) if was_there else False
+        problems = check_inputs(config)
+        frozen, step = freeze(config, problems), 0
+        if resuming:
+            check_same_inputs(directory, frozen)
+            directory.checkpoints.clear_partial()
+            step = (
+                directory.checkpoints.first_whole(reversed(directory.checkpoints.steps()), for_resume=True)
+                or 0
+            )
+            _log.info("Resuming from step %d.", step)
+        trainers = [Trainer(config, problems, events, directory.checkpoints.path(step) if step else None)]
+        check_model(trainers[0])
+        with nullcontext() if holds_run else directory.locked():
+            if not holds_run:
+                _check_directory(directory, config, resume=False)  # another process may have come first
+            journal = Journal(directory, resume=resuming)
+            if not resuming:
+                directory.eval_file(0).unlink(missing_ok=True)
+            directory.write_summary(journal.summary)
+            write_frozen(directory, frozen)
+            Loop(trainers.pop(), journal, events, step).run(started)  # the loop alone holds the weights
+    return journal.summary
+
+
+def check(source: Source, overrides: Overrides = ()) -> None:
+    """Raise the `InputError` that `train` would, and play two episodes. It writes nothing."""
+    config = load_config(source, overrides)
+    small = replace(config, rollout=config.rollout.model_copy(update={"problems": 1, "group_size": 2}))
+    with closing(EventLoop()) as events:
+        trainer = Trainer(small, check_inputs(config), events)
+        check_model(trainer)
+        batch = trainer.play(1)
+    if (errors := failures(batch.trees)).total() == batch.metrics["episodes"]:
+        raise InputError(f"The trial episodes failed: {errors.most_common(1)[0][0]}")
+    for error in errors:
+        _log.warning("A trial episode failed: %s", error)
+
+
+def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
+    """The checks, then one step with every reply at its longest. Returns its time and peak memory."""
+    config = load_config(source, overrides)
+    problems = check_inputs(config)
+    longest = replace(
+        config,
+        rollout=config.rollout.model_copy(update={"ignore_eos": True}),
+        loss=config.loss.model_copy(update={"mask_truncated": False}),
+    )
+    with closing(EventLoop()) as events:
+        trainer = Trainer(longest, problems, events)
+        check_model(trainer)
+        start = time.perf_counter()
+        batch = trainer.play(1)
+        if (errors := failures(batch.trees)).total() > config.guards.max_failed * batch.metrics["episodes"]:
+            raise InputError(f"Most trial episodes failed: {errors.most_common(1)[0][0]}")
+        replies = [decision for tree in batch.trees for decision in tree.decisions if decision.tokens]
+        batch = replace(batch, advantages=dict.fromkeys(replies, 1.0))
+        trainer.learn(batch)
+        seconds = time.perf_counter() - start
+        length = max(len(decision.context) + len(decision.tokens) for decision in replies)
+        if config.rollout.context and config.rollout.history == "full" and batch.metrics["turns"] > 1:
+            length = config.rollout.context  # other episodes may fill it
+            filled = Decision(id="filled", context=Tokens([0] * (length - 1)), tokens=[0])
+            batch = replace(batch, advantages={**batch.advantages, filled: 1.0})
+        # Adam's state exists only after a first update, so the peak comes with the second.
+        peak = trainer.learn(batch)["peak_memory_gb"]
+    return {
+        "seconds_per_step": seconds,
+        "seconds": seconds * config.run.steps,
+        "peak_memory_gb": peak,
+        "longest_tokens": length,
+    }
+
+
+def _check_directory(directory: RunDirectory, config: Config, resume: bool) -> bool:
+    """Whether there is a run to go on with."""
+    if not directory.exists:
+        if not directory.path.is_dir() or {path.name for path in directory.path.iterdir()} - _LEFTOVERS:
+            raise InputError(f"{directory.path} is not empty and holds no run. Choose another --out.")
+        return False
+    summary = directory.summary()
+    never_began = summary.get("step") == 0 and not directory.checkpoints.steps() and not directory.metrics()
+    if never_began and (not resume or not directory.config_file.exists()):
+        return False
+    if not resume:
+        raise InputError(f"{directory.path} holds another run. Choose another --out, or go on with --resume.")
+    check_same_settings(directory, load_config(directory.config_file), config)
+    return True

@@ -1,0 +1,89 @@
+"""The prefix cache: a trie of tokens, each with a slot for its keys, values and final hidden state."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from espalier.model.attention import Layout
+from espalier.trace.trie import Branch, Indices
+
+_ROOT = -1
+
+
+class PrefixCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._slots: dict[tuple[int, int], int] = {}
+        """From a parent's slot and a token to that token's slot."""
+        self._free: list[int] = []
+        self._last_used = np.zeros(capacity, dtype=np.int64)
+        self._clock = 0
+        self._stores: dict[object, Tensor] = {}
+
+    @property
+    def room(self) -> int:
+        return self.capacity - len(self._slots)
+
+    def follow(self, path: Indices, ids: Sequence[int]) -> Indices:
+        """Lengthen the path of `ids` by the tokens that are already cached."""
+        slot, found = int(path[-1]) if len(path) else _ROOT, []
+        for index in range(len(path), len(ids)):
+            if (child := self._slots.get((slot, ids[index]))) is None:
+                break
+            found.append(slot := child)
+        return np.append(path, found) if found else path
+
+    def grow(self, path: Indices, tokens: Sequence[int]) -> Indices:
+        """Lengthen a path by new nodes, which the next forward pass must fill."""
+        parent, added = int(path[-1]) if len(path) else _ROOT, []
+        for token in tokens:
+            slot = self._free.pop() if self._free else len(self._slots)
+            self._slots[parent, token] = slot
+            added.append(parent := slot)
+        return np.append(path, added)
+
+    def touch(self, path: Indices) -> None:
+        """Whole paths are touched, so a node is never older than its descendants."""
+        self._clock += 1
+        self._last_used[path] = self._clock
+
+    def evict(self, count: int, in_use: Iterable[Indices]) -> None:
+        """Drop `count` or more of the least recently used nodes, but none on the paths in use."""
+        protected = self._clock
+        for path in in_use:
+            self.touch(path)
+        ages = np.sort(self._last_used[list(self._slots.values())])
+        newest = min(protected, ages[min(count, len(ages)) - 1])
+        for edge in [edge for edge, slot in self._slots.items() if self._last_used[slot] <= newest]:
+            self._free.append(self._slots.pop(edge))
+
+    def write(self, name: object, slots: Tensor, values: Tensor) -> Tensor:
+        """Fill slots of one store, and return the whole store. It doubles as the trie grows."""
+        store = self._stores.get(name, values[:0])
+        if len(store) < (needed := len(self._slots) + len(self._free)):
+            larger = values.new_empty(min(self.capacity, max(2 * needed, 1024)), *values.shape[1:])
+            larger[: len(store)] = store
+            store = self._stores[name] = larger
+        return store.index_copy_(0, slots, values)
+
+    def read(self, name: object, slots: Sequence[int]) -> Tensor:
+        return self._stores[name][torch.tensor(slots)]
+
+
+class CachedLayout(Layout):
+    """New nodes, which attend to each other and to their cached ancestors."""
+
+    def __init__(self, branches: Sequence[Branch], cache: PrefixCache, device: torch.device) -> None:
+        super().__init__(branches)
+        slots = np.concatenate([branch.path[branch.start :] for branch in branches])
+        self.slots = torch.from_numpy(slots).to(device)
+        self._cache = cache
+        self._layer = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        self._layer += 1
+        keys = self._cache.write(("keys", self._layer), self.slots, key)
+        values = self._cache.write(("values", self._layer), self.slots, value)
+        return super().attend(query, keys, values, scale, window)

@@ -1,0 +1,83 @@
+"""A reply while it is being drawn."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from random import Random
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from espalier.base.errors import NonFiniteError
+from espalier.model.decoding import Decoding
+from espalier.model.distribution import distribution
+from espalier.model.policy import Policy
+from espalier.sample.protocol import Request, Sample
+
+
+class Row:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.ids = list(request.context)
+        """The context, then the reply so far."""
+        self.longest = len(self.ids) + (request.choices.longest if request.choices else request.max_tokens)
+        self.allowed: Sequence[int] | None = None
+        self.finished = False
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._entropies: list[float] = []
+        self._versions: list[tuple[int, int]] = []
+        self._random = Random(request.seed)
+        self._uniform = self._random.random()
+        self._follow_choices()
+
+    @property
+    def uniform(self) -> float:
+        """The random number for the next token. A retry after a failed pass sees the same one."""
+        return self._uniform
+
+    def append(self, token: int, logprob: float, entropy: float, version: int) -> None:
+        if not self._versions or self._versions[-1][1] != version:
+            self._versions.append((len(self._tokens) if self._versions else 0, version))
+        self._add(token, logprob)
+        self._entropies.append(entropy)
+        self._uniform = self._random.random()
+        self.finished = token in self.request.stop_ids or len(self.ids) >= self.longest
+        self._follow_choices()
+
+    def result(self) -> Sample:
+        truncated = not self.request.choices and self._tokens[-1] not in self.request.stop_ids
+        entropy = fmean(self._entropies) if self._entropies else None
+        return Sample(tuple(self._tokens), self._logprobs, entropy, self._versions, truncated)
+
+    def _add(self, token: int, logprob: float) -> None:
+        self.ids.append(token)
+        self._tokens.append(token)
+        self._logprobs.append(logprob)
+
+    def _follow_choices(self) -> None:
+        """A token with no alternative needs no model."""
+        if choices := self.request.choices:
+            while len(allowed := choices.after(self._tokens)) == 1:
+                self._add(allowed[0], 0.0)
+            self.allowed, self.finished = allowed, not allowed
+
+
+def draw_next(policy: Policy, rows: Sequence[Row], features: Tensor) -> None:
+    """Give each row its next token. `features` has a line for each row."""
+    alike: dict[tuple[Decoding, bool], list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        alike[row.request.decoding, row.allowed is not None].append(index)
+    for (decoding, constrained), indices in alike.items():
+        group = [rows[index] for index in indices]
+        allowed = [row.allowed or () for row in group] if constrained else None
+        options = distribution(policy, features[torch.tensor(indices)], decoding, allowed)
+        tokens = options.draw([row.uniform for row in group])
+        drawn = zip(
+            tokens.tolist(), options.logprob(tokens).tolist(), options.entropy().tolist(), strict=True
+        )
+        for row, (token, logprob, entropy) in zip(group, drawn, strict=True):
+            if not math.isfinite(logprob):
+                raise NonFiniteError("The model's probabilities are not finite.")
+            row.append(token, logprob, entropy, policy.version)

@@ -1,0 +1,118 @@
+"""The trace: what was decided, after what, and what it earned."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import fsum
+
+from espalier.chat.messages import Message
+from espalier.trace.tokens import Tokens
+
+
+@dataclass(eq=False, kw_only=True)
+class Decision:
+    """One reply. Siblings are independent draws from one state, even when their text is equal."""
+
+    id: str
+    parent: str | None = None
+    """The decision that led here. Its tokens need not be a prefix of this one's context."""
+    group: int = 0
+    """Which tree of the batch it belongs to."""
+    problem: str = ""
+    """The identity of the problem."""
+    turn: int = 0
+    role: str = "agent"
+    context: Tokens = field(default_factory=Tokens)
+    """The exact ids that the policy saw."""
+    tokens: Sequence[int] = ()
+    """The ids as sampled, with the stop token."""
+    logprobs: Sequence[float] | None = None
+    """One for each token. None if no model wrote the reply."""
+    entropy: float | None = None
+    """The mean entropy of the distributions that the drawn tokens came from."""
+    allowed: Sequence[Sequence[int]] | None = None
+    """For each token of a constrained reply, the ids that it was chosen from."""
+    routing: bytes | None = None
+    """The experts that each token was routed to, if the sampler reports them."""
+    policy: str = "policy"
+    versions: Sequence[tuple[int, int]] = ()
+    """(first token, version of the weights) for each span of the reply."""
+    messages: Sequence[Message] = ()
+    """What was new to the agent at this turn."""
+    text: str = ""
+    truncated: bool = False
+    rewards: Mapping[str, float] | None = field(default_factory=dict)
+    """Named parts that add up. None leaves every episode through this decision unscored."""
+    ending: str | None = None
+    """Why the episode ended here: done, context, turns, error or timeout. None if it went on."""
+    error: str | None = None
+    """What went wrong, if the environment or a reward failed."""
+    success: bool | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def drawn(self) -> Sequence[int]:
+        """The positions of the tokens that the policy had a say in."""
+        if self.allowed is None:
+            return range(len(self.tokens))
+        return [position for position, options in enumerate(self.allowed) if len(options) > 1]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The decisions on a path from a root to a leaf."""
+
+    decisions: Sequence[Decision]
+
+    @cached_property
+    def parts(self) -> dict[str, float] | None:
+        """Each part of the reward, summed over the turns. None if the episode is unscored."""
+        values = defaultdict(list)
+        for decision in self.decisions:
+            if decision.rewards is None:
+                return None
+            for name, value in decision.rewards.items():
+                values[name].append(value)
+        return {name: fsum(earned) for name, earned in values.items()}
+
+    @property
+    def reward(self) -> float | None:
+        """The return, or None if the episode is unscored."""
+        return None if self.parts is None else fsum(self.parts.values())
+
+    @property
+    def last(self) -> Decision:
+        return self.decisions[-1]
+
+
+class Tree:
+    """Every decision made on one problem of a batch. Parents come before their children."""
+
+    def __init__(self, decisions: Iterable[Decision]) -> None:
+        self.decisions = list(decisions)
+        self._by_id = {decision.id: decision for decision in self.decisions}
+        self._children: dict[str | None, list[Decision]] = defaultdict(list)
+        for decision in self.decisions:
+            self._children[decision.parent].append(decision)
+
+    def children(self, decision: Decision | None) -> Sequence[Decision]:
+        """The decisions that follow one. Those of None are the roots."""
+        return self._children.get(None if decision is None else decision.id, ())
+
+    @cached_property
+    def episodes(self) -> list[Episode]:
+        return [self._episode(leaf) for leaf in self.decisions if not self.children(leaf)]
+
+    @property
+    def returns(self) -> list[float]:
+        """The return of each scored episode."""
+        return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    def _episode(self, leaf: Decision) -> Episode:
+        path = [leaf]
+        while (parent := path[-1].parent) is not None:
+            path.append(self._by_id[parent])
+        return Episode(path[::-1])

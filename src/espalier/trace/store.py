@@ -1,0 +1,136 @@
+"""Traces as Parquet: a row for each decision, with only the part of its context that is new."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from espalier.base.errors import InputError
+from espalier.trace.record import Decision, Tree
+from espalier.trace.tokens import Tokens
+
+_IDS = pa.list_(pa.int32())
+_NUMBERS = pa.map_(pa.string(), pa.float64())
+_PLAIN = {
+    "id": pa.string(),
+    "parent": pa.string(),
+    "group": pa.int32(),
+    "problem": pa.string(),
+    "turn": pa.int32(),
+    "role": pa.string(),
+    "policy": pa.string(),
+    "text": pa.string(),
+    "tokens": _IDS,
+    "logprobs": pa.list_(pa.float32()),
+    "entropy": pa.float64(),
+    "allowed": pa.list_(_IDS),
+    "routing": pa.binary(),
+    "truncated": pa.bool_(),
+    "ending": pa.string(),
+    "error": pa.string(),
+    "success": pa.bool_(),
+}
+SCHEMA = pa.schema(
+    {
+        "step": pa.int32(),
+        **_PLAIN,
+        "reward": pa.float64(),
+        "rewards": _NUMBERS,
+        "metrics": _NUMBERS,
+        "advantage": pa.float64(),
+        "versions": pa.list_(pa.struct({"start": pa.int32(), "version": pa.int64()})),
+        "messages": pa.string(),
+        "context_source": pa.string(),
+        "context_shared": pa.int32(),
+        "context_tail": _IDS,
+    }
+)
+
+
+def write_trees(
+    path: Path, trees: Sequence[Tree], step: int = 0, advantages: Mapping[str, float] | None = None
+) -> None:
+    """A context is the first `context_shared` ids of row `context_source`, then `context_tail`.
+
+    The ids of a row are its context followed by its tokens.
+    """
+    rows = []
+    for tree in trees:
+        holders: dict[Tokens, Decision] = {}
+        by_id = {decision.id: decision for decision in tree.decisions}
+        for decision in tree.decisions:
+            rewards = decision.rewards
+            rows.append(
+                {name: getattr(decision, name) for name in _PLAIN}
+                | _split_context(decision, by_id.get(decision.parent or ""), holders)
+                | {
+                    "step": step,
+                    "reward": None if rewards is None else sum(rewards.values()),
+                    "rewards": None if rewards is None else list(rewards.items()),
+                    "metrics": list(decision.metrics.items()),
+                    "advantage": (advantages or {}).get(decision.id),
+                    "versions": [
+                        {"start": start, "version": version} for start, version in decision.versions
+                    ],
+                    "messages": json.dumps(decision.messages, ensure_ascii=False, default=str),
+                }
+            )
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), path, compression="zstd")
+
+
+def _split_context(
+    decision: Decision, parent: Decision | None, holders: dict[Tokens, Decision]
+) -> dict[str, Any]:
+    """`holders` maps each sequence met so far to a row that starts with it."""
+    source, shared, tails = None, 0, []
+    for link in decision.context.links():
+        if link in holders:
+            source, shared = holders[link], len(link)
+            break
+        holders[link] = decision
+        if parent is not None and link.parent is parent.context and link.tail == tuple(parent.tokens):
+            source, shared = parent, len(link)
+            break
+        tails.append(link.tail)
+    return {
+        "context_source": source and source.id,
+        "context_shared": shared,
+        "context_tail": [token for tail in reversed(tails) for token in tail],
+    }
+
+
+def read_trees(path: str | Path) -> list[Tree]:
+    """The trees in one file of a run's `traces` folder."""
+    try:
+        rows = pq.read_table(path, columns=SCHEMA.names).to_pylist()
+    except (OSError, pa.ArrowException) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path} is not a trace ({reason}). Name a file in a run's traces folder.") from None
+    sequences: dict[str, Tokens] = {}
+    decisions = []
+    for row in rows:
+        source = row["context_source"]
+        context = _prefix(sequences[source], row["context_shared"]) if source else None
+        if context is None or row["context_tail"]:
+            context = Tokens(row["context_tail"], context)
+        sequences[row["id"]] = context.extend(row["tokens"])
+        decisions.append(
+            Decision(
+                **{name: row[name] for name in _PLAIN},
+                context=context,
+                rewards=None if row["rewards"] is None else dict(row["rewards"]),
+                metrics=dict(row["metrics"]),
+                versions=[(span["start"], span["version"]) for span in row["versions"]],
+                messages=json.loads(row["messages"]),
+            )
+        )
+    return [Tree(group) for _, group in groupby(decisions, key=lambda decision: decision.group)]
+
+
+def _prefix(sequence: Tokens, length: int) -> Tokens:
+    link = next(link for link in sequence.links() if len(link) - len(link.tail) < length or not link.parent)
+    return link if len(link) == length else Tokens(link.tail[: length - len(link)], link.parent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,16 +19,19 @@ class Distribution:
     columns: Tensor | None
     """The id in each column, in rising order. None is the whole vocabulary."""
 
+    @cached_property
+    def _probabilities(self) -> Tensor:
+        return self.logprobs.softmax(1)  # quicker than exp
+
     def logprob(self, tokens: Tensor) -> Tensor:
         return self.logprobs.gather(1, _places(tokens, self.columns)).squeeze(1)
 
     def entropy(self) -> Tensor:
-        finite = self.logprobs.clamp(min=-1e4)
-        return -torch.linalg.vecdot(finite.exp(), finite)  # type: ignore[no-any-return]
+        return -torch.linalg.vecdot(self._probabilities, self.logprobs.clamp(min=-1e4))  # type: ignore[no-any-return]
 
     def draw(self, uniforms: Sequence[float]) -> Tensor:
         """Inverts the cumulative distribution, so a row's token depends on its own number alone."""
-        cumulative = self.logprobs.exp().cumsum_(1)
+        cumulative = self._probabilities.cumsum(1)
         total = cumulative[:, -1:]
         targets = torch.minimum(total.new_tensor(uniforms)[:, None] * total, total.nextafter(total * 0))
         places = torch.searchsorted(cumulative, targets, right=True).squeeze(1)

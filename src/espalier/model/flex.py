@@ -26,7 +26,7 @@ class FlexLayout(Layout):
         if window not in self._masks:
             self._masks[window] = self._block_mask(window, query.device)
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        kernel: Callable[..., object] = _compiled(flex_attention) if query.is_cuda else flex_attention
+        kernel = _for_device(flex_attention, query.is_cuda)
         output = kernel(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True)
         assert isinstance(output, Tensor)
         return output[0].transpose(0, 1)
@@ -40,12 +40,12 @@ class FlexLayout(Layout):
             return (key <= query) & (query <= last[key]) & (depth[key] > oldest[query])
 
         # Compiled, it never holds the dense mask.
-        create = _compiled(create_block_mask) if device.type == "cuda" else create_block_mask
+        create = _for_device(create_block_mask, device.type == "cuda")
         mask = create(sees, None, None, size, size, device=device)
         assert isinstance(mask, BlockMask)
         return mask
 
 
 @functools.cache
-def _compiled(function: Callable[..., object]) -> Callable[..., object]:
-    return torch.compile(function, dynamic=True)
+def _for_device(function: Callable[..., object], on_gpu: bool) -> Callable[..., object]:
+    return torch.compile(function, dynamic=True) if on_gpu else function

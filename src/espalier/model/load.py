@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from espalier.base.errors import InputError
 from espalier.base.keys import derive_seed
 from espalier.model.hardware import pick_device, pick_dtype
+from espalier.model.linear import use_cpu_linear
 from espalier.model.policy import Policy
 from espalier.model.probe import move_to_trie
 from espalier.model.settings import LoraSettings, ModelSettings
@@ -33,6 +34,8 @@ def load_policy(
     tokenizer = read_tokenizer(name, revision)
     policy = Policy(read_model(name, revision, torch.float32 if trainable and not lora else dtype), tokenizer)
     _cast(policy, device, dtype if lora or not trainable else torch.float32)
+    if device.type == "cpu":
+        use_cpu_linear(policy.lm)
     if lora:
         policy.adapter = _add_lora(policy.lm, settings, lora, checkpoint, seed)
     if trainable:

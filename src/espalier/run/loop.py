@@ -180,10 +180,11 @@ class Loop:
             self._step, "rollback", f"{message} Going back to step {good}, at {scale:.3g} times the rate."
         )
         self._is_whole = False
+        plan = self._trainer.plan
         del self._trainer  # two sets of weights may not fit
         gc.collect()
         checkpoint = journal.checkpoints.path(good) if good else None
-        self._trainer = Trainer(self._config, self._problems, self._events, checkpoint)
+        self._trainer = Trainer(self._config, self._problems, self._events, checkpoint, plan)
         self._go_back_to(good, keep_as="rolled_back.jsonl")
 
     def _last_good_step(self, trip: Trip) -> int:

@@ -1,7 +1,9 @@
 """A model or a scripted player, set up to play a config's environment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
+from espalier.base.allocator import keeping_memory
 from espalier.base.errors import InputError
 from espalier.base.progress import progress
 from espalier.chat.renderer import Renderer
@@ -17,6 +19,13 @@ from espalier.run.config.model import Config
 from espalier.sample.builtin import BuiltinSampler
 from espalier.sample.settings import SamplerSettings
 from espalier.trace.record import Tree
+
+
+@contextmanager
+def workspace() -> Iterator[EventLoop]:
+    """What a model needs from its process for as long as it plays."""
+    with keeping_memory(), closing(EventLoop()) as events:
+        yield events
 
 
 class Players:

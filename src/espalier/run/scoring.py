@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 
 from espalier.base.errors import InputError
@@ -11,11 +10,10 @@ from espalier.evaluate.problems import Problems, held_out_problems, limited
 from espalier.evaluate.score import Score
 from espalier.evaluate.settings import GENERATED_EPISODES
 from espalier.model.load import load_policy
-from espalier.rollout.calls import EventLoop
 from espalier.run.config.layers import Overrides, Source
 from espalier.run.config.model import Config, load_config
 from espalier.run.directory import RunDirectory
-from espalier.run.players import Players
+from espalier.run.players import Players, workspace
 from espalier.run.results import find_model
 
 _log = logging.getLogger(__name__)
@@ -41,7 +39,7 @@ def eval(
     problems = _problems(config, held_out_seed)
     own_model = run is not None and not player and "model.name" not in config.overridden
     step, checkpoint = find_model(run) if run and own_model else (0, None)
-    with closing(EventLoop()) as events:
+    with workspace() as events:
         players = Players(
             config, events, None if player else load_policy(config.model, checkpoint=checkpoint)
         )

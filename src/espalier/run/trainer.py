@@ -22,7 +22,7 @@ from espalier.rollout.calls import EventLoop
 from espalier.run.checkpoints import OPTIMIZER
 from espalier.run.config.model import Config
 from espalier.run.diagnostics import information, kl_to_previous
-from espalier.run.memory_plan import plan_memory
+from espalier.run.memory_plan import MemoryPlan, plan_memory
 from espalier.run.metrics import rollout_metrics
 from espalier.run.players import Players
 from espalier.trace.record import Decision, Tree
@@ -40,12 +40,17 @@ class Batch:
 
 class Trainer:
     def __init__(
-        self, config: Config, problems: Problems, loop: EventLoop, checkpoint: Path | None = None
+        self,
+        config: Config,
+        problems: Problems,
+        loop: EventLoop,
+        checkpoint: Path | None = None,
+        plan: MemoryPlan | None = None,
     ) -> None:
         self.config, self.problems = config, problems
         self.policy = load_policy(config.model, trainable=True, checkpoint=checkpoint, seed=config.run.seed)
         reference = load_policy(config.model) if config.loss.kl and not config.model.lora else None
-        plan = plan_memory(config, self.policy)
+        self.plan = plan = plan or plan_memory(config, self.policy)
         sampler = config.sampler.model_copy(update={"cache_gb": plan.cache_gb})
         self.players = Players(config, loop, self.policy, sampler)
         self.decoding = self.players.agent(config.rollout).decoding

@@ -3,18 +3,18 @@
 import logging
 import os
 import time
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from espalier.base.errors import InputError
 from espalier.rollout.batch import failures
-from espalier.rollout.calls import EventLoop
 from espalier.run.config.layers import Overrides, Source
 from espalier.run.config.model import Config, load_config
 from espalier.run.directory import RunDirectory
 from espalier.run.journal import Journal
 from espalier.run.loop import Loop
+from espalier.run.players import workspace
 from espalier.run.preflight import check_inputs, check_model
 from espalier.run.provenance import check_same_inputs, check_same_settings, freeze, write_frozen
 from espalier.run.trainer import Trainer
@@ -39,7 +39,7 @@ def train(
     config = load_config(source, overrides)
     was_there = directory.path.exists()
     # A new directory is made only after the checks, so that bad input leaves nothing behind.
-    with closing(EventLoop()) as events, directory.locked() if directory.exists else nullcontext():
+    with workspace() as events, directory.locked() if directory.exists else nullcontext():
         holds_run = directory.exists
         resuming = _check_directory(directory, config, resume) if was_there else False
         problems = check_inputs(config)
@@ -70,7 +70,7 @@ def check(source: Source, overrides: Overrides = ()) -> None:
     """Raise the `InputError` that `train` would, and play two episodes. It writes nothing."""
     config = load_config(source, overrides)
     small = replace(config, rollout=config.rollout.model_copy(update={"problems": 1, "group_size": 2}))
-    with closing(EventLoop()) as events:
+    with workspace() as events:
         trainer = Trainer(small, check_inputs(config), events)
         check_model(trainer)
         batch = trainer.play(1)
@@ -89,7 +89,7 @@ def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
         rollout=config.rollout.model_copy(update={"ignore_eos": True}),
         loss=config.loss.model_copy(update={"mask_truncated": False}),
     )
-    with closing(EventLoop()) as events:
+    with workspace() as events:
         trainer = Trainer(longest, problems, events)
         check_model(trainer)
         start = time.perf_counter()

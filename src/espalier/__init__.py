@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
     from espalier.evaluate.score import Score
     from espalier.learn.losses import Loss, LossInputs
+    from espalier.run.comparing import compare
     from espalier.run.exploring import list_envs, play, sample_problems
     from espalier.run.exporting import export
+    from espalier.run.machine import doctor
+    from espalier.run.scaffold import init
     from espalier.run.scoring import eval
     from espalier.run.training import check, dry_run, train
     from espalier.trace.record import Decision, Episode, Tree
@@ -40,9 +43,12 @@ __all__ = [
     "Score",
     "Tree",
     "check",
+    "compare",
+    "doctor",
     "dry_run",
     "eval",
     "export",
+    "init",
     "list_envs",
     "play",
     "read_rows",
@@ -59,6 +65,9 @@ _HOMES = {
     "envs.protocol": "Env EnvSettings Observation Outcome Problem Reply",
     "evaluate.score": "Score",
     "learn.losses": "Loss LossInputs",
+    "run.comparing": "compare",
+    "run.machine": "doctor",
+    "run.scaffold": "init",
     "run.exploring": "list_envs play sample_problems",
     "run.exporting": "export",
     "run.scoring": "eval",

@@ -10,7 +10,7 @@ from importlib import metadata
 from cyclopts import App, CycloptsError, Parameter
 
 from espalier.base.errors import EspalierError, InputError
-from espalier.cli import looking, running
+from espalier.cli import looking, reporting, running
 
 
 def build_app() -> App:
@@ -22,7 +22,7 @@ def build_app() -> App:
         help_format="plaintext",
         result_action="return_value",
     )
-    for command in running.COMMANDS:
+    for command in (*running.COMMANDS, *reporting.COMMANDS):
         app.command(command)
     app.command(looking.data)
     app.command(looking.env)

@@ -22,3 +22,15 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
         return None, None
     half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / sqrt(len(values))
     return fmean(values) - half, fmean(values) + half
+
+
+def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float] | None:
+    """Welch's, for the first mean less the second. Each side needs two values."""
+    from scipy.special import stdtrit
+
+    if min(len(first), len(second)) < 2:
+        return None
+    a, b = stdev(first) ** 2 / len(first), stdev(second) ** 2 / len(second)
+    freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1)) if a + b else 1
+    middle, half = fmean(first) - fmean(second), float(stdtrit(freedom, 0.975)) * sqrt(a + b)
+    return middle - half, middle + half

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from espalier.base.errors import InputError
 from espalier.base.files import sync, write_text
 from espalier.run.checkpoints import Checkpoints
@@ -50,6 +52,18 @@ class RunDirectory:
                 f"format {FORMAT}. Upgrade Espalier."
             )
         return summary
+
+    def frozen_config(self) -> dict[str, Any]:
+        """As plain values, so that the environment's code need not be at hand."""
+        try:
+            config = yaml.safe_load(self.config_file.read_text(encoding="utf-8"))
+        except (OSError, ValueError, yaml.YAMLError):
+            config = None
+        if not isinstance(config, dict) or "provenance" not in config:
+            raise InputError(
+                f"{self.config_file} is missing or damaged. Put back the one that the run wrote."
+            )
+        return config
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")

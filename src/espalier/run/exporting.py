@@ -7,8 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from espalier.base.errors import EspalierError, InputError
 from espalier.run.checkpoints import OPTIMIZER, STATE
 from espalier.run.directory import RunDirectory
@@ -36,10 +34,7 @@ def export(
         raise InputError("--public is about an upload. Add --push OWNER/NAME, or remove it.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty. Choose another --out.")
-    if not directory.config_file.is_file():
-        raise InputError(f"{directory.path} has no config.yaml, so the run never began. Train it again.")
-    # The file is read as it is, so that the environment's code need not be at hand.
-    config = yaml.safe_load(directory.config_file.read_text(encoding="utf-8"))
+    config = directory.frozen_config()
     step, checkpoint = find_model(directory)
     repository = push and _open_repository(push, public)
     try:

@@ -13,6 +13,7 @@ from espalier.base.errors import InputError
 from espalier.base.files import checksum, write_text
 from espalier.base.keys import identity
 from espalier.evaluate.problems import Problems
+from espalier.run.config.files import leaves
 from espalier.run.config.model import Config
 from espalier.run.directory import RunDirectory
 
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def freeze(config: Config, problems: Problems) -> dict[str, Any]:
     values = config.to_dict()
-    sources = {text.rpartition(":")[0] for _, value in _leaves(values) for text in _strings(value)}
+    sources = {text.rpartition(":")[0] for _, value in leaves(values) for text in _strings(value)}
     inputs = {
         file: checksum(Path(file))
         for file in sorted(sources)
@@ -44,7 +45,7 @@ def write_frozen(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
 
 def check_same_settings(directory: RunDirectory, stored: Config, config: Config) -> None:
     """`stored` is read by this version, so a key that is newer than the run has its default in both."""
-    before, now = dict(_leaves(stored.to_dict())), dict(_leaves(config.to_dict()))
+    before, now = dict(leaves(stored.to_dict())), dict(leaves(config.to_dict()))
     changes = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in before | now}
     changes = {key: text for key, text in changes.items() if before.get(key) != now.get(key)}
     harmless = {"run.time_limit", "run.memory_gb", "run.trackers"}
@@ -56,7 +57,7 @@ def check_same_settings(directory: RunDirectory, stored: Config, config: Config)
 
 
 def check_same_inputs(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
-    before = yaml.safe_load(directory.config_file.read_text(encoding="utf-8"))["provenance"]
+    before = directory.frozen_config()["provenance"]
     now = frozen["provenance"]
     _refuse(
         directory,
@@ -73,14 +74,6 @@ def _refuse(directory: RunDirectory, changes: list[str]) -> None:
             f"{directory.path} cannot be resumed: {'; '.join(changes)}. Undo that, or start a new run with "
             "another --out and model.name set to one of this run's checkpoints."
         )
-
-
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -60,8 +60,8 @@ def train(
             journal = Journal(directory, resume=resuming)
             if not resuming:
                 directory.eval_file(0).unlink(missing_ok=True)
-            directory.write_summary(journal.summary)
             write_frozen(directory, frozen)
+            directory.write_summary(journal.summary)
             Loop(trainers.pop(), journal, events, step).run(started)  # the loop alone holds the weights
     return journal.summary
 
@@ -115,15 +115,23 @@ def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     }
 
 
+def _is_frozen(directory: RunDirectory) -> bool:
+    """Whether its config is one that a run wrote just before it was killed, not a user's."""
+    return (directory.path / ".lock").exists() and "\nprovenance:\n" in directory.config_file.read_text(
+        "utf-8"
+    )
+
+
 def _check_directory(directory: RunDirectory, config: Config, resume: bool) -> bool:
     """Whether there is a run to go on with."""
     if not directory.exists:
-        if not directory.path.is_dir() or {path.name for path in directory.path.iterdir()} - _LEFTOVERS:
+        names = {path.name for path in directory.path.iterdir()} if directory.path.is_dir() else {"a file"}
+        if names - _LEFTOVERS and not (names - _LEFTOVERS == {"config.yaml"} and _is_frozen(directory)):
             raise InputError(f"{directory.path} is not empty and holds no run. Choose another --out.")
         return False
     summary = directory.summary()
     never_began = summary.get("step") == 0 and not directory.checkpoints.steps() and not directory.metrics()
-    if never_began and (not resume or not directory.config_file.exists()):
+    if never_began and not resume:
         return False
     if not resume:
         raise InputError(f"{directory.path} holds another run. Choose another --out, or go on with --resume.")

@@ -1,5 +1,6 @@
 """Reads a YAML config, and remembers the line of each key."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -79,6 +80,14 @@ def read_config_file(path: Path) -> dict[Key, Entry]:
 
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
+
+
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _check_size(root: yaml.Node, path: Path) -> None:

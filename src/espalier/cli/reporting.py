@@ -1,0 +1,81 @@
+"""The commands that report on runs and on the machine, and the one that starts a project."""
+
+import json as jsonlib
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import espalier
+
+
+def compare(*runs: str, json: bool = False) -> None:
+    """Compare the final scores of runs. Those that differ only in their seed count as one variant.
+
+    Args:
+        runs: Run directories. The first is what the others are compared with.
+        json: Print a list with a row for each variant.
+    """
+    rows = espalier.compare(runs)
+    print(jsonlib.dumps(rows) if json else "\n\n".join(map(_describe_variant, rows)))
+
+
+def _describe_variant(row: dict[str, Any]) -> str:
+    lines = [" ".join(f"{key}={value}" for key, value in row["settings"].items()) or "All runs"]
+    if row["score"] is None:
+        lines.append("score: not available")
+    else:
+        interval = _interval(None if row["low"] is None else (row["low"], row["high"]))
+        count = f"{row['run_count']} run{'s' * (row['run_count'] > 1)}"
+        lines.append(f"score: {row['score']:.3f} from {count}; over {row['interval_over']} {interval}")
+    if (difference := row["difference"]) and difference["mean"] is None:
+        lines.append(f"against the first: not available, as {difference['reason']}")
+    elif difference:
+        over_runs = (
+            _interval(difference["over_runs"]) if difference["over_runs"] else "needs two seeds a side"
+        )
+        lines.append(
+            f"against the first: {difference['mean']:+.3f}; over {difference['problems']} paired problems "
+            f"{_interval(difference['over_problems'])}; over runs {over_runs}"
+        )
+    return "\n  ".join([*lines, *(f"left out: {run}. {why}" for run, why in row["left_out"].items())])
+
+
+def _interval(bounds: Sequence[float] | None) -> str:
+    return f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "no interval"
+
+
+def doctor(*, json: bool = False) -> None:
+    """Report the hardware, versions and extras.
+
+    Args:
+        json: Print them as JSON.
+    """
+    report = espalier.doctor()
+    if json:
+        print(jsonlib.dumps(report))
+        return
+    extras = {
+        name: extra["version"] or f"missing; pip install {extra['package']}"
+        for name, extra in report["extras"].items()
+    }
+    hardware = report["hardware"] | {"gpus": "; ".join(report["hardware"]["gpus"]) or "none"}
+    for title, values in {"Hardware": hardware, "Versions": report["versions"], "Extras": extras}.items():
+        print(title, *(f"  {name:<16}{value}" for name, value in values.items()), sep="\n")
+
+
+def init(kind: str, /, *, out: str = ".", hardware: str | None = None) -> None:
+    """Write a small working project.
+
+    Args:
+        kind: prompts, for your questions and rewards, or env, for an environment of your own.
+        out: The folder to write in. No file is overwritten.
+        hardware: cpu or gpu-80gb. By default, what is found here.
+    """
+    project = espalier.init(kind, out=out, hardware=hardware)
+    print(f"Wrote {', '.join(project['files'])}.")
+    print(f"It is set for {project['hardware']} and needs an estimated {project['memory_gb']:.0f} GB. Next:")
+    print(f"  espalier train {shlex.quote(str(Path(out) / 'config.yaml'))} --out runs/{kind}")
+
+
+COMMANDS = (compare, doctor, init)

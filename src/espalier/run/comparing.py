@@ -1,0 +1,90 @@
+"""`compare`: the final validation scores of runs, paired by problem."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from espalier.base.errors import InputError
+from espalier.evaluate.statistics import difference_interval, mean_interval
+from espalier.run.config.files import leaves
+from espalier.run.directory import RunDirectory
+from espalier.run.results import describe_ending
+
+_INCIDENTAL = ("run.seed", "run.time_limit", "run.memory_gb", "run.trackers", "provenance.")
+
+
+@dataclass
+class _Variant:
+    """The runs whose settings differ by their seed alone."""
+
+    settings: dict[str, Any]
+    runs: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)
+    scores: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, float]] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)
+
+
+def compare(runs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
+    """A row for each variant of the settings. Each later one is compared with the first."""
+    if not runs:
+        raise InputError("There is nothing to compare. Name one or more run directories.")
+    variants: list[_Variant] = []
+    for directory in map(RunDirectory, runs):
+        summary = directory.summary()
+        config = dict(leaves(directory.frozen_config()))
+        settings = {key: value for key, value in config.items() if not key.startswith(_INCIDENTAL)}
+        variant = next((known for known in variants if known.settings == settings), None)
+        if variant is None:
+            variants.append(variant := _Variant(settings))
+        score = summary["eval"]["after"] if summary["status"] != "running" else None
+        if score is None:
+            variant.missing[str(directory.path)] = f"It has no final score. {describe_ending(directory)}"
+        elif config["run.seed"] in variant.seeds:
+            variant.missing[str(directory.path)] = "It repeats the settings and seed of an earlier run."
+        else:
+            variant.runs.append(str(directory.path))
+            variant.seeds.append(config["run.seed"])
+            variant.scores.append(score)
+            variant.results.append(directory.results(summary["step"]))
+    return [_row(variant, variants) for variant in variants]
+
+
+def _row(variant: _Variant, variants: Sequence[_Variant]) -> dict[str, Any]:
+    scores = [score["score"] for score in variant.scores]
+    low, high = mean_interval(scores)
+    if len(scores) == 1:
+        low, high = variant.scores[0]["low"], variant.scores[0]["high"]
+    return {
+        "settings": {
+            k: v for k, v in variant.settings.items() if any(o.settings.get(k) != v for o in variants)
+        },
+        "runs": variant.runs,
+        "run_count": len(scores),
+        "left_out": variant.missing,
+        "score": fmean(scores) if scores else None,
+        "low": low,
+        "high": high,
+        "interval_over": "runs" if len(scores) > 1 else "problems",
+        "difference": None if variant is variants[0] else _difference(variant, variants[0]),
+    }
+
+
+def _difference(variant: _Variant, first: _Variant) -> dict[str, Any]:
+    if not variant.results or not first.results:
+        return {"mean": None, "reason": "one side has no score"}
+    if variant.scores[0]["measure"] != first.scores[0]["measure"]:
+        return {"mean": None, "reason": "one is a success rate and the other a mean return"}
+    shared = sorted(set.intersection(*map(set, [*variant.results, *first.results])))
+    if not shared:
+        return {"mean": None, "reason": "they were scored on different problems"}
+    paired = [fmean(r[id] for r in variant.results) - fmean(r[id] for r in first.results) for id in shared]
+    means = ([fmean(results[id] for id in shared) for results in side.results] for side in (variant, first))
+    return {
+        "mean": fmean(paired),
+        "problems": len(shared),
+        "over_problems": mean_interval(paired) if len(shared) > 1 else None,
+        "over_runs": difference_interval(*means),
+    }

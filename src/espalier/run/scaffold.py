@@ -1,0 +1,85 @@
+"""`init`: a small working project, with settings for the hardware."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from espalier.base.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class _Hardware:
+    description: str
+    sections: dict[str, str]
+    """They replace the project's own."""
+    memory_gb: dict[str, float]
+
+
+_HARDWARE = {
+    "cpu": _Hardware(
+        "two CPU cores",
+        {},
+        {
+            "135M weights with their gradients and optimiser state": 135e6 * 16 / 1e9,
+            "a batch": 0.8,
+            "Python": 0.6,
+        },
+    ),
+    "gpu-80gb": _Hardware(
+        "one GPU with 80 GB",
+        {
+            "model": "  name: Qwen/Qwen3-4B-Instruct-2507\n  lora: {rank: 16, alpha: 32}\n",
+            "optim": "  lr: 2.0e-5\n  micro_batch_tokens: 4096\n",
+        },
+        # Qwen3-4B has 36 layers, and each keeps about 110,000 numbers a token with LoRA.
+        {
+            "4B weights in bf16": 8.0,
+            "adapters and their state": 0.5,
+            "4,096 tokens in a pass": 4096 * 36 * 110e3 * 2 / 1e9,
+        },
+    ),
+}
+
+
+def init(kind: str, *, out: str | os.PathLike[str] = ".", hardware: str | None = None) -> dict[str, Any]:
+    """Write a project of the kind `prompts` or `env`, for `cpu`, `gpu-80gb` or the hardware found."""
+    projects = {
+        path.name: Path(str(path)) for path in files("espalier.recipes").joinpath("projects").iterdir()
+    }
+    if kind not in projects:
+        raise InputError(f"There is no project of the kind {kind}. {suggest(kind, projects)}")
+    if hardware is not None and hardware not in _HARDWARE:
+        raise InputError(f"--hardware {hardware} is not known. {suggest(hardware, _HARDWARE)}")
+    target, chosen = Path(out).expanduser(), _HARDWARE[hardware or _found_hardware()]
+    sources = sorted(path for path in projects[kind].iterdir() if path.is_file())
+    if clash := next((target / path.name for path in sources if (target / path.name).exists()), None):
+        raise InputError(f"{clash} exists. Choose another --out, or move it.")
+    memory = sum(chosen.memory_gb.values())
+    parts = "".join(f"#   {size:4.1f} GB  {part}\n" for part, size in chosen.memory_gb.items())
+    config = (projects[kind] / "config.yaml").read_text(encoding="utf-8")
+    for section, body in chosen.sections.items():
+        config = re.sub(rf"(?m)^{section}:\n(?: .*\n)+", f"{section}:\n{body}", config)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        for path in sources:
+            shutil.copyfile(path, target / path.name)
+        (target / "config.yaml").write_text(
+            f"{config}\n# These settings are for {chosen.description}, and need about {memory:.0f} GB:\n"
+            f"{parts}# `espalier train config.yaml --dry-run` measures it.\n",
+            encoding="utf-8",
+        )
+    except OSError as error:
+        raise InputError(f"{target} cannot be written: {error.strerror}. Choose another --out.") from None
+    written = [str(target / path.name) for path in sources]
+    return {"files": written, "hardware": chosen.description, "memory_gb": memory}
+
+
+def _found_hardware() -> str:
+    import torch
+
+    is_large = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory > 70e9
+    return "gpu-80gb" if is_large else "cpu"

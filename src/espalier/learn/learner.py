@@ -1,6 +1,7 @@
 """One step of learning: from decisions and their advantages to new weights."""
 
 import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -117,7 +118,9 @@ class Learner:
 def _enable_checkpointing(policy: Policy) -> list[nn.Module]:
     if not policy.lm.supports_gradient_checkpointing:
         raise InputError(f"{policy.lm.name_or_path} cannot recompute layers. Set optim.checkpointing=false.")
-    policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
+    with warnings.catch_warnings():  # older versions of transformers have this name only
+        warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
+        policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
     policy.lm.disable_input_require_grads()  # frozen layers at the bottom need no backward pass
     layers = [module for module in policy.lm.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:

@@ -104,6 +104,8 @@ class RunDirectory:
         if keep_as:
             _append(self.path / keep_as, [row for row in rows if row["step"] > step])
         write_text(self.metrics_file, "".join(_line(row) for row in rows if row["step"] <= step))
+        if step and not any(row["step"] == step and "eval/score" in row for row in rows):
+            self.eval_file(step).unlink(missing_ok=True)  # made only because the run stopped there
         for path in self.path.glob("*/step-*.*"):
             if path.parent.name in ("traces", "evals") and int(path.stem.removeprefix("step-")) > step:
                 path.unlink()
@@ -111,9 +113,9 @@ class RunDirectory:
     def ranked_steps(self) -> list[int]:
         """The checkpoints, best on validation first, then the others, newest first."""
         scores = {
-            row["step"]: row["eval/score"] for row in self.metrics() if row.get("eval/score") is not None
+            step: (self.score(step) or {"score": -math.inf})["score"] for step in self.checkpoints.steps()
         }
-        return sorted(self.checkpoints.steps(), key=lambda s: (scores.get(s, -math.inf), s), reverse=True)
+        return sorted(scores, key=lambda step: (scores[step], step), reverse=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

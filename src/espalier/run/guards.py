@@ -26,7 +26,7 @@ class Trip:
     guard: str
     action: str
     since: int
-    """The first step that looked wrong."""
+    """The first step whose weights looked wrong."""
     message: str
 
 
@@ -56,6 +56,8 @@ class Guard(Settings):
     """Trips when its metric has been past its limit `patience` times in a row."""
 
     advice: ClassVar[str]
+    lag: ClassVar[int] = 1
+    """A step's episodes are played by the weights of the step before."""
     excused_by_reward: ClassVar[bool] = False
     """A policy that has mastered its task is also certain, and its returns are also equal."""
 
@@ -105,6 +107,7 @@ class Length(Guard):
 
 class Kl(Guard):
     advice = "Lower optim.lr or raise loss.kl."
+    lag = 0
     metric: str = "kl_to_previous"
     limit: Limit = 1.0
     patience: Positive = 3
@@ -126,6 +129,7 @@ class Validity(Guard):
 
 class Validation(Guard):
     advice = "Lower optim.lr. If the training reward still rises, the reward may be gamed."
+    lag = 0
     metric: str = "eval/score"
     limit: Limit = 0.5
     patience: Positive = 2
@@ -182,10 +186,12 @@ class Watch:
                 streak.clear()
             else:
                 streak.append((row["step"], row[guard.metric]))
-                if len(streak) == guard.patience:
+                if len(streak) == guard.patience or (len(streak) > guard.patience and guard.action != "warn"):
                     values = ", ".join(f"{value:.3g}" for _, value in streak[-5:])
                     evidence = f"{guard.metric} has been {fault} since step {streak[0][0]} ({values})."
-                    trips.append(Trip(name, guard.action, streak[0][0], f"{evidence} {guard.advice}"))
+                    trips.append(
+                        Trip(name, guard.action, streak[0][0] - guard.lag, f"{evidence} {guard.advice}")
+                    )
         return trips
 
     def _note_reward(self, row: Row) -> None:

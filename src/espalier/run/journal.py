@@ -49,6 +49,11 @@ class Journal:
         write_text(path, json.dumps({**score.to_dict(), "by_problem": score.by_problem}))
         return {f"eval/{name}": getattr(score, name) for name in ("score", "n", "low", "high")}
 
+    def rewind(self, step: int, *, keep_as: str | None = None) -> None:
+        self.directory.rewind(step, keep_as=keep_as)
+        self.summary["step"] = step
+        self.write_summary()
+
     def note(self, step: int, kind: str, message: str) -> None:
         _log.warning("Step %d: %s", step, message)
         self.summary["events"].append({"step": step, "kind": kind, "message": message})

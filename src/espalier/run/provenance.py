@@ -49,6 +49,7 @@ def check_same_settings(directory: RunDirectory, stored: Config, config: Config)
     changes = {key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in before | now}
     changes = {key: text for key, text in changes.items() if before.get(key) != now.get(key)}
     harmless = {"run.time_limit", "run.memory_gb", "run.trackers"}
+    harmless |= {key for key in changes if key.startswith("guards.") and key != "guards.rate_factor"}
     if config.run.steps > stored.run.steps:
         harmless.add("run.steps")
     _refuse(directory, [text for key, text in changes.items() if key not in harmless])

@@ -1,5 +1,6 @@
 """One training step: play, give credit, filter, learn."""
 
+import json
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from espalier.evaluate.problems import Problems
 from espalier.learn.learner import Learner
 from espalier.model.load import load_policy, save_policy
 from espalier.rollout.calls import EventLoop
-from espalier.run.checkpoints import OPTIMIZER
+from espalier.run.checkpoints import OPTIMIZER, STATE
 from espalier.run.config.model import Config
 from espalier.run.diagnostics import information, kl_to_previous
 from espalier.run.memory_plan import MemoryPlan, plan_memory
@@ -58,6 +59,13 @@ class Trainer:
         self.learner.max_tokens = plan.micro_batch_tokens
         if checkpoint is not None:
             self.learner.optimizer.load(checkpoint / OPTIMIZER)
+            state = json.loads((checkpoint / STATE).read_text())
+            self.policy.version = state["version"]
+            self.learner.max_tokens = min(self.learner.max_tokens, state["micro_batch_tokens"])
+
+    def state(self) -> dict[str, int]:
+        """What a checkpoint needs besides the files that `save` writes."""
+        return {"version": self.policy.version, "micro_batch_tokens": self.learner.max_tokens}
 
     def save(self, folder: Path) -> None:
         save_policy(self.policy, folder)

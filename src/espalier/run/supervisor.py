@@ -1,0 +1,78 @@
+"""Judges a run by its rows of metrics. It keeps nothing else, so replaying the log restores it."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from espalier.base.errors import RunStopped
+from espalier.rollout.batch import failures
+from espalier.run.config.model import Config
+from espalier.run.directory import RunDirectory
+from espalier.run.guards import Trip, Watch
+from espalier.run.trainer import Batch
+
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, config: Config, directory: RunDirectory) -> None:
+        self._config, self._watch = config, Watch(config.guards)
+        self._empty_steps = 0
+        self._errors_told: deque[str] = deque(maxlen=100)
+        self.best_score = -math.inf
+        """On validation, after any step."""
+        self.latest: dict[str, Any] = {}
+        """The last value of each metric."""
+        if before := directory.score(0):
+            self._watch.see({"step": 0, "eval/score": before["score"]})
+        for row in directory.metrics():
+            self.see(row)
+
+    def see(self, row: Mapping[str, Any]) -> list[Trip]:
+        self.latest |= row
+        self._empty_steps = self._empty_steps + 1 if row["groups/kept"] == 0 else 0
+        if row.get("eval/score") is not None:
+            self.best_score = max(self.best_score, row["eval/score"])
+        return self._watch.see(row)
+
+    def check_filter(self) -> None:
+        if self._empty_steps >= self._config.filter.patience:
+            raise RunStopped(
+                f"filter.name={self._config.filter.name} kept no group for {self._empty_steps} steps in a "
+                "row, as the returns within groups are equal. Use problems that the model sometimes solves, "
+                "or raise rollout.group_size."
+            )
+
+    def check_failures(self, batch: Batch) -> None:
+        errors, episodes = failures(batch.trees), batch.metrics["episodes"]
+        if errors.total() > self._config.guards.max_failed * episodes:
+            raise RunStopped(
+                f"{errors.total()} of {episodes} episodes of step {batch.step} failed. "
+                f"The commonest cause: {errors.most_common(1)[0][0]}"
+            )
+        if batch.metrics["unscored"] == episodes and self.latest.get("reward", 0) is None:
+            raise RunStopped(
+                f"No episode of steps {batch.step - 1} and {batch.step} got a finite reward. "
+                "Check what the environment or the reward functions return."
+            )
+        for error, count in errors.most_common(3):
+            if error not in self._errors_told:
+                self._errors_told.append(error)
+                _log.warning("Step %d: %d unscored: %s", batch.step, count, error)
+
+
+def last_good_step(directory: RunDirectory, trip: Trip, rollbacks: Sequence[int]) -> int:
+    """Of the checkpoints from before the trouble, the best on validation or else the newest.
+
+    0 is the starting model. `rollbacks` are the steps that the run has already gone back to.
+    """
+    steps = [step for step in directory.ranked_steps() if step < trip.since]
+    if (before := directory.score(0)) and before["low"] is not None:
+        worse = {step for step in steps if (directory.score(step) or before)["score"] < before["low"]}
+        steps = [step for step in steps if step < min(worse, default=trip.since) or directory.score(step)]
+        steps = [step for step in steps if step not in worse]
+    if len(rollbacks) > 1 and rollbacks[-1] == rollbacks[-2]:  # that one has failed twice
+        steps = [step for step in steps if step != rollbacks[-1]]
+    return directory.checkpoints.first_whole(steps, for_resume=True) or 0

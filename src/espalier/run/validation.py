@@ -1,0 +1,39 @@
+"""The evaluations that a run makes of itself."""
+
+import logging
+from typing import Any
+
+from espalier.run.journal import Journal
+from espalier.run.trainer import Trainer
+
+_log = logging.getLogger(__name__)
+
+
+def score_start(trainer: Trainer, journal: Journal) -> None:
+    """The baselines and the untrained model, unless an earlier start has scored them."""
+    problems = trainer.problems.validation
+    if not problems or journal.directory.eval_file(0).exists():
+        return
+    for player in trainer.config.env_class.baselines:
+        score = trainer.players.evaluate(problems, player)
+        journal.summary["eval"]["baselines"][player] = None if score.score is None else score.to_dict()
+        _log.info("Baseline %s: %s", player, score)
+    journal.write_summary()
+    score = trainer.players.evaluate(problems)
+    _log.info("Before training: %s", score)
+    journal.record_score(0, score)
+    journal.write_summary()
+
+
+def is_due(trainer: Trainer, step: int) -> bool:
+    every = trainer.config.eval.every
+    return step == trainer.config.run.steps or (every > 0 and step % every == 0)
+
+
+def score_step(trainer: Trainer, journal: Journal, step: int) -> dict[str, Any]:
+    """Returns the columns for the step's metrics."""
+    if not trainer.problems.validation:
+        return {}
+    score = trainer.players.evaluate(trainer.problems.validation, step=step)
+    _log.info("Validation after step %d: %s", step, score)
+    return journal.record_score(step, score)

@@ -1,0 +1,1 @@
+"""Tiny real models, small environments and helpers that the tests share."""

@@ -15,7 +15,9 @@ from support.runs import tiny_config
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply({"id": "me/model", "private": self.server.private})
+        self.reply(
+            {"id": "me/model", "private": self.server.private}, 404 if self.server.private is None else 200
+        )
 
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server

@@ -114,9 +114,20 @@ def gradient_through(learner, policy, advantages):
 def test_checkpointing_recomputes_layers_for_the_same_gradient(path):
     policy, advantages, passes = tiny_policy(path=path), random_advantages(random_decisions(2)), []
     policy.lm.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
-    found = gradient_through(learner_of(policy, checkpointing=True), policy, advantages)
+    found = gradient_through(learner := learner_of(policy, checkpointing=True), policy, advantages)
     torch.testing.assert_close(found, gradient(tiny_policy(), advantages)[1])
     assert len(passes) == 2
+    learner.optimizer.drop_gradient()
+    learner.max_tokens = 5
+    torch.testing.assert_close(gradient_through(learner, policy, advantages), found)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"freeze": ["embeddings", "*.layers.0.*"]}, {"lora": {"targets": ["q_proj"]}}]
+)
+def test_segments_add_up_when_some_keys_need_no_gradient(settings):
+    policy, advantages = tiny_policy(**settings), random_advantages(random_decisions(2))
+    torch.testing.assert_close(gradient(policy, advantages, max_tokens=4)[1], gradient(policy, advantages)[1])
 
 
 def limit_memory(policy, tokens):

@@ -16,7 +16,7 @@ from espalier.model.decoding import Decoding
 from espalier.model.flex import FlexLayout
 from espalier.sample.protocol import Request
 from espalier.trace.record import Decision
-from espalier.trace.trie import build_tries
+from espalier.trace.trie import build_trie, split_trie
 
 from support.models import sample_all, tiny_policy
 from support.trees import gradient, random_advantages, random_decisions
@@ -124,21 +124,24 @@ def assert_similar_gradients(policy, decisions):
 @settings(max_examples=4)
 @given(seed=SEEDS)
 def test_the_mask_for_gpus_gives_the_same_attention(window, seed):
-    (trie,) = build_tries(random_decisions(seed, longest=40), 10_000)
+    trie = split_trie(build_trie(random_decisions(seed, longest=40)), 150)[-1]
     torch.manual_seed(seed)
-    query, key, value = (torch.randn(len(trie.tokens), heads, 16) for heads in (4, 2, 2))
+    query = torch.randn(len(trie.tokens), 4, 16)
+    key, value = torch.randn(2, len(trie.ancestors) + len(trie.tokens), 2, 16)
     expected = Layout(trie.branches).attend(query, key, value, 0.3, window)
     torch.testing.assert_close(
-        FlexLayout(trie.branches).attend(query, key, value, 0.3, window), expected, **CLOSE
+        FlexLayout(trie.branches, None).attend(query, key, value, 0.3, window), expected, **CLOSE
     )
 
 
 def test_the_trie_holds_each_distinct_prefix_once():
     decisions = random_decisions(1, count=30)
-    (trie,) = build_tries(decisions, 10_000)
+    trie = build_trie(decisions)
     rows = [(*d.context, *d.tokens[: d.drawn[-1]]) for d in decisions]
     assert len(trie.tokens) == len({row[:end] for row in rows for end in range(1, len(row) + 1)})
     assert all(np.all(np.diff(branch.path) > 0) for branch in trie.branches)
+    sizes = [len(segment.tokens) for segment in split_trie(trie, 7)]
+    assert (max(sizes), sum(sizes)) == (7, len(trie.tokens))
 
 
 @needs_gpu

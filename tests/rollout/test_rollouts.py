@@ -13,7 +13,7 @@ from espalier.rollout.settings import RolloutSettings
 from espalier.sample.builtin import BuiltinSampler
 from espalier.sample.protocol import Sample
 from espalier.sample.settings import SamplerSettings
-from espalier.trace.trie import build_tries
+from espalier.trace.trie import build_trie
 
 from support.envs import AsyncWalk, BlockingWalk, MoodyWalk, SnapshotWalk, Walk
 from support.models import make_tokenizer, tiny_policy, trl_template
@@ -60,7 +60,7 @@ def test_p1_sampled_ids_are_never_tokenised_again():
     (u,), (p,), (up,) = map(RENDERER.encode, ("u", "p", "up"))
     script = Script((u, p, RENDERER.stop_id), (u, RENDERER.stop_id))
     first, second = play(TwoTurns, content={"heard": []}, sampler=script, group_size=1).decisions
-    (trie,) = build_tries([first, second], 1000)
+    trie = build_trie([first, second])
     start = len(first.context)
     assert script.contexts[1][start : start + 2] == trie.tokens[start : start + 2].tolist() == [u, p]
     assert up not in trie.tokens
@@ -72,7 +72,7 @@ def test_p2_a_template_cannot_rewrite_earlier_turns(template, opening):
     renderer, heard = Renderer(make_tokenizer(trl_template(template)), ChatSettings()), []
     script = Script(renderer.reply_ids(f"{opening}wall\n</think>\n\nLeft"), renderer.reply_ids("Up"))
     tree = play(TwoTurns, content={"heard": heard}, sampler=script, renderer=renderer, group_size=1)
-    (trie,) = build_tries(tree.decisions, 1000)
+    trie = build_trie(tree.decisions)
     for decision, context, nodes in zip(tree.decisions, script.contexts, trie.readouts, strict=True):
         assert trie.tokens[: nodes[-1] + 1].tolist() == [*context, *decision.tokens[:-1]]
         assert len(nodes) == len(decision.tokens)

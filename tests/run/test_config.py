@@ -55,9 +55,8 @@ def test_a_value_from_the_command_line_takes_the_type_of_its_key(setting, expect
 
 def test_paths_in_a_file_are_relative_to_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = (
-        "model: {name: base}\nenv: {name: prompts, data: q.csv, rewards: ['r.py:f', {name: 'r.py:g'}, exact_match]}"
-    )
+    rewards = "['r.py:f', {name: 'r.py:g'}, exact_match]"
+    text = f"model: base\nenv:\n name: prompts\n data: q.csv\n rewards: {rewards}"
     file = write(tmp_path / "project" / "config.yaml", text)
     for name in ("base", "prompts", "exact_match"):
         (file.parent / name).mkdir()
@@ -110,7 +109,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
         ("run.steps", "Write key=value"),
         ("optim.lr=0", "greater than 0"),
         ("optim.lr=nan", "finite"),
-        ("optim=3", "Unknown key optim"),
+        ("optim=3", "optim is a section"),
         ("run.steps.more=3", "run.steps=.* is not valid"),
         ("cluster.learners=2", "set it to 1"),
         ("rollout.group_size=1", "cannot learn"),

@@ -63,16 +63,18 @@ COLLAPSE = {
     "run__steps": 10,
     "run__save_every": 2,
     "eval__episodes": 16,
-    "guards__rate_factor": 0.01,
+    "guards__rate_factor": 0.003,
 }
-COLLAPSE |= {"guards__kl": {"patience": 1}}
+COLLAPSE |= {"guards__kl": {"patience": 1, "limit": 3}}
 
 
 def test_a_collapse_is_rolled_back_at_a_lower_rate(tmp_path):
     result = espalier.train(tiny_config(**COLLAPSE), out=tmp_path)
     (event,) = result["events"]
     assert (result["status"], event["kind"]) == ("finished", "rollback")
-    assert [(row["step"], row["lr"]) for row in metrics(tmp_path)] == [(step, 0.003) for step in range(1, 11)]
+    assert [(row["step"], row["lr"]) for row in metrics(tmp_path)] == [
+        (step, 0.3 * 0.003) for step in range(1, 11)
+    ]
     assert {json.loads(line)["lr"] for line in (tmp_path / "rolled_back.jsonl").read_text().splitlines()} == {
         0.3
     }

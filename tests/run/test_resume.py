@@ -89,7 +89,7 @@ def test_steps_may_be_raised_and_any_other_change_is_named(tmp_path, six_rows):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.state", "resume.json"])
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"], ids=["cut", "changed"]
+    "damage", [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1])], ids=["cut", "changed"]
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, caplog, file, damage):
     config = tiny_config(run__steps=3, run__save_every=1)

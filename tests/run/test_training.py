@@ -121,7 +121,8 @@ def test_p9_unscored_episodes_are_counted_by_cause(tmp_path, caplog):
     assert caplog.text.count("Walk.step raised KeyError") == 1
 
 
-def test_a_memory_budget_shrinks_the_passes_and_keeps_the_gradient(tmp_path, monkeypatch):
+def test_a_memory_budget_shrinks_the_passes_and_keeps_the_gradient(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "espalier")
     config = tiny_config(
         run__steps=1, env__free_text=True, rollout__max_tokens=40, optim__micro_batch_tokens=512
     )
@@ -129,7 +130,8 @@ def test_a_memory_budget_shrinks_the_passes_and_keeps_the_gradient(tmp_path, mon
     monkeypatch.setattr("espalier.run.memory_plan.used_bytes", lambda: 0)
     espalier.train(config, {"run.memory_gb": 0.0035}, out=tmp_path / "tight")
     (free,), (tight,) = metrics(tmp_path / "free"), metrics(tmp_path / "tight")
-    assert tight["tokens/learner"] > free["tokens/learner"]
+    assert "a pass takes" in caplog.text
+    assert tight["tokens/learner"] == free["tokens/learner"]
     assert tight["grad_norm"] == pytest.approx(free["grad_norm"], rel=1e-5)
     with pytest.raises(espalier.InputError, match="needs at least"):
         espalier.train(config, {"run.memory_gb": 1e-5}, out=tmp_path / "none")

@@ -66,9 +66,7 @@ def test_a_prefix_is_computed_once_across_rows_and_turns(policy):
 
 
 def test_the_cache_keeps_to_its_budget_and_drops_the_oldest(policy):
-    sampler = BuiltinSampler(
-        policy, SamplerSettings(cache_gb=250 * (policy.cache_bytes_per_token + 128) / 1e9)
-    )
+    sampler = BuiltinSampler(policy, SamplerSettings(cache_gb=250 * policy.cache_bytes_per_token / 1e9))
     costs = []
     for first in (1, 2, 1, 3, 1, 2):
         before = sampler.tokens_computed

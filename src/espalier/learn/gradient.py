@@ -33,8 +33,7 @@ def accumulate_gradient(
     replies = update.advantages
     divisor = len(replies) if loss.average == "sequence" else sum(len(d.drawn) for d in replies)
     sums: Sums = defaultdict(float)
-    for batch in policy.micro_batches(update.needed, max_tokens):
-        features = policy.features(batch)
+    for batch, features in policy.passes(update.needed, max_tokens):
         d_features = torch.zeros_like(features, dtype=torch.float32)
         for chunk in chunks(policy, batch):
             nodes = torch.from_numpy(chunk.nodes).to(features.device)

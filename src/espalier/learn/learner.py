@@ -33,10 +33,11 @@ class Learner:
         settings: OptimSettings,
         decoding: Decoding,
         reference: Policy | None = None,
+        max_tokens: int = 1024,
     ) -> None:
         """`reference` is the starting model, for KL. With LoRA it is the policy without its adapters."""
         self.optimizer = Optimizer(policy, settings)
-        self.max_tokens = settings.micro_batch_tokens
+        self.max_tokens = max_tokens
         self._policy, self._loss, self._settings = policy, loss, settings
         self._decoding, self._reference = decoding, reference
         self._layers = _enable_checkpointing(policy) if settings.checkpointing else []
@@ -91,7 +92,7 @@ class Learner:
 
     def _shrink(self, decisions: Sequence[Decision]) -> None:
         longest = max(len(decision.context) + len(decision.tokens) for decision in decisions)
-        if self.max_tokens > max(longest, _FEWEST_TOKENS):
+        if self.max_tokens > (_FEWEST_TOKENS if self._policy.uses_trie else longest):  # a flat row is not cut
             self.max_tokens //= 2
             _log.warning("Out of memory while learning. Trying again with %d tokens a pass.", self.max_tokens)
         elif not self._layers and self._policy.lm.supports_gradient_checkpointing:

@@ -33,8 +33,8 @@ class OptimSettings(Settings):
     """The updates that one pass over a step's episodes is split into."""
     epochs: Positive = 1
     """The passes over a step's episodes."""
-    micro_batch_tokens: Positive = 2048
-    """The most tokens in one forward and backward pass. It changes memory and speed, not the gradient."""
+    micro_batch_tokens: Positive | None = None
+    """The most tokens in one pass: 768 on a CPU, 8,192 on a GPU, or what fits. The gradient is the same."""
     checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for a third more time."""
 

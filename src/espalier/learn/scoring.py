@@ -67,8 +67,7 @@ def logprobs_of(
 ) -> dict[Decision, Tensor]:
     """The log-probs of each decision's drawn tokens."""
     found: dict[Decision, Tensor] = {}
-    for batch in policy.micro_batches(decisions, max_tokens):
-        features = policy.features(batch)
+    for batch, features in policy.passes(decisions, max_tokens):
         for chunk in chunks(policy, batch):
             logprobs, _ = score(policy, features[chunk.nodes], chunk.decisions, decoding, False)
             lengths = [len(decision.drawn) for decision in chunk.decisions]

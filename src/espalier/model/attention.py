@@ -3,7 +3,7 @@
 Shapes: T tokens, K key heads, G query heads for each key head, D the size of a head.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,15 @@ class UnsupportedAttention(Exception):
     """The model's attention does something that the trie's does not."""
 
 
+Join = Callable[[object, Tensor], Tensor]
+"""From a name and the tensors of a pass's own nodes, to those of all nodes, by their numbers."""
+
+
 class Layout:
     """How the tokens of one forward pass hang together: they are the branches' own nodes, in order."""
 
-    def __init__(self, branches: Sequence[Branch]) -> None:
-        self.branches = branches
+    def __init__(self, branches: Sequence[Branch], join: Join = lambda name, own: own) -> None:
+        self.branches, self.join = branches, join
         self.positions = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
         self._plans: dict[int | None, list[Block]] = {}
 
@@ -102,7 +106,9 @@ def _trie_attention(
         raise UnsupportedAttention("its attention has a bias, a cap or sinks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return trie_layout.attend(query, key.contiguous(), value.contiguous(), scale, sliding_window)[None], None
+    keys = trie_layout.join((module, "keys"), key.contiguous())
+    values = trie_layout.join((module, "values"), value.contiguous())
+    return trie_layout.attend(query, keys, values, scale, sliding_window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _trie_attention)

@@ -4,15 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from espalier.model.attention import Layout
+from espalier.model.attention import Join, Layout
+from espalier.model.stem import Stem
 from espalier.trace.record import Decision
 from espalier.trace.rows import FlatRows, build_rows
-from espalier.trace.trie import Indices, TokenTrie, build_tries
+from espalier.trace.trie import Branch, Indices, Segment, build_trie, split_trie
 
-MicroBatch = TokenTrie | FlatRows
+MicroBatch = Segment | FlatRows
+HIDDEN = "hidden"
 
 
 @dataclass(eq=False)
@@ -56,27 +59,34 @@ class Policy:
         ids = getattr(self.lm.generation_config, "eos_token_id", None)
         return [ids] if isinstance(ids, int) else list(ids or ())
 
-    def micro_batches(self, decisions: Sequence[Decision], max_tokens: int) -> Iterator[MicroBatch]:
-        return build_tries(decisions, max_tokens) if self.uses_trie else build_rows(decisions, max_tokens)
+    def passes(self, decisions: Sequence[Decision], max_tokens: int) -> Iterator[tuple[MicroBatch, Tensor]]:
+        """Micro-batches, each with a line of features for each node.
 
-    def features(self, batch: MicroBatch) -> Tensor:
-        """A row for each node, for `logits`: the hidden state on the trie, the model's own logits if flat."""
-        if isinstance(batch, TokenTrie):
-            return self.hidden(batch.tokens, self._layout(batch))
-        mask = torch.arange(batch.tokens.shape[1]) < torch.from_numpy(batch.lengths)[:, None]
-        tokens, mask = torch.from_numpy(batch.tokens).to(self.device), mask.long().to(self.device)
-        logits: Tensor = self.lm(input_ids=tokens, attention_mask=mask, use_cache=False).logits
-        return logits.flatten(0, 1)
+        For a gradient, each one's backward pass must run before the next is asked for. The features
+        are what `logits` takes: hidden states on the trie, and the model's own logits on flat rows.
+        """
+        if not self.uses_trie:
+            yield from ((rows, self._flat_logits(rows)) for rows in build_rows(decisions, max_tokens))
+            return
+        stem = Stem()
+        for segment in reversed(split_trie(build_trie(decisions), max_tokens)):
+            with torch.no_grad():
+                for start in range(stem.enter(segment), len(segment.ancestors), max_tokens):
+                    tokens = segment.ancestors[: start + max_tokens]
+                    self.hidden(
+                        tokens[start:], self._layout([Branch(np.arange(len(tokens)), start)], stem.extend)
+                    )
+            yield segment, self.hidden(segment.tokens, self._layout(segment.branches, stem.splice))
 
     def hidden(self, tokens: Indices, layout: Layout) -> Tensor:
+        """The final hidden states of all nodes that the layout joins."""
         output = self.lm.base_model(
             input_ids=torch.from_numpy(tokens).to(self.device)[None],
             position_ids=torch.from_numpy(layout.positions).to(self.device)[None],
             use_cache=False,
             trie_layout=layout,
         )
-        hidden: Tensor = output.last_hidden_state
-        return hidden.squeeze(0)
+        return layout.join(HIDDEN, output.last_hidden_state.squeeze(0))
 
     def logits(self, features: Tensor, columns: Tensor | None = None) -> Tensor:
         """In fp32, for the whole vocabulary or for the ids in `columns`."""
@@ -95,9 +105,15 @@ class Policy:
         cap = getattr(config, "final_logit_softcapping", None)
         return (logits / cap).tanh() * cap if cap else logits
 
-    def _layout(self, trie: TokenTrie) -> Layout:
+    def _flat_logits(self, rows: FlatRows) -> Tensor:
+        mask = torch.arange(rows.tokens.shape[1]) < torch.from_numpy(rows.lengths)[:, None]
+        tokens, mask = torch.from_numpy(rows.tokens).to(self.device), mask.long().to(self.device)
+        logits: Tensor = self.lm(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        return logits.flatten(0, 1)
+
+    def _layout(self, branches: Sequence[Branch], join: Join) -> Layout:
         if self.device.type == "cuda" and self.dtype == torch.bfloat16:
             from espalier.model.flex import FlexLayout
 
-            return FlexLayout(trie.branches)
-        return Layout(trie.branches)
+            return FlexLayout(branches, join)
+        return Layout(branches, join)

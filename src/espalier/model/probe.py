@@ -9,22 +9,26 @@ from torch import Tensor
 from espalier.model.attention import IMPLEMENTATION, Layout, UnsupportedAttention
 from espalier.model.policy import Policy
 from espalier.trace.record import Decision
-from espalier.trace.rows import build_rows
 from espalier.trace.tokens import Tokens
-from espalier.trace.trie import Branch, build_tries
+from espalier.trace.trie import Branch, build_trie
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class _WatchedLayout(Layout):
     def __init__(self, branches: Sequence[Branch]) -> None:
-        super().__init__(branches)
+        super().__init__(branches, self._note)
         self.windows: list[int | None] = []
-        self.cache_bytes = 0
+        self.bytes_per_token: dict[object, int] = {}
+
+    def _note(self, name: object, own: Tensor) -> Tensor:
+        if name in self.bytes_per_token:
+            raise UnsupportedAttention("it runs a layer more than once")
+        self.bytes_per_token[name] = own[0].nbytes
+        return own
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self.windows.append(window)
-        self.cache_bytes += key[0].nbytes + value[0].nbytes
         return super().attend(query, key, value, scale, window)
 
 
@@ -38,8 +42,8 @@ def move_to_trie(policy: Policy) -> None:
         policy.flat_because = "it does not use the attention interface of transformers"
         return
     decisions = _two_branches(policy.config.vocab_size)
-    (rows,) = build_rows(decisions, 100)
-    expected = policy.logits(policy.features(rows))[np.concatenate(rows.readouts)]
+    ((rows, features),) = policy.passes(decisions, 100)
+    expected = policy.logits(features)[np.concatenate(rows.readouts)]
     own = policy.lm.config._attn_implementation
     policy.lm.set_attn_implementation(IMPLEMENTATION)
     policy.flat_because = None
@@ -61,7 +65,7 @@ def _two_branches(vocabulary: int) -> list[Decision]:
 
 
 def _compare(policy: Policy, decisions: Sequence[Decision], expected: Tensor) -> None:
-    (trie,) = build_tries(decisions, 100)
+    trie = build_trie(decisions)
     layout = _WatchedLayout(trie.branches)
     found = policy.logits(policy.hidden(trie.tokens, layout))[np.concatenate(trie.readouts)]
     if len(layout.windows) < getattr(policy.config, "num_hidden_layers", 1):
@@ -77,4 +81,4 @@ def _compare(policy: Policy, decisions: Sequence[Decision], expected: Tensor) ->
     tolerance = 1e-3 if policy.dtype == torch.float32 else 0.1
     if not (found - expected).norm() <= tolerance * (expected - expected.mean(-1, keepdim=True)).norm():
         raise UnsupportedAttention("its logits on a trie differ from its own")
-    policy.cache_bytes_per_token = layout.cache_bytes
+    policy.cache_bytes_per_token = sum(layout.bytes_per_token.values())

@@ -25,7 +25,6 @@ optim:
   lr: 5.0e-5
   schedule: linear
   warmup: 5
-  micro_batch_tokens: 768
 
 eval:
   episodes: 512

@@ -16,6 +16,7 @@ from espalier.trace.tokens import Tokens
 
 _log = logging.getLogger(__name__)
 
+_DEFAULT_TOKENS = {"cpu": 768, "cuda": 8192}
 _PROBE_TOKENS = 16
 _FEWEST_TOKENS = 32
 _SLACK = 1.25
@@ -35,7 +36,8 @@ def plan_memory(config: Config, policy: Policy) -> MemoryPlan:
     if config.run.memory_gb is not None:
         room = min(room, int(config.run.memory_gb * GB) - used)
     trained = sum(master.nbytes for master in policy.masters.values())
-    logits = 4 * 4 * min(CHUNK_LOGITS, config.optim.micro_batch_tokens * policy.config.vocab_size)
+    tokens = wanted = config.optim.micro_batch_tokens or _DEFAULT_TOKENS[policy.device.type]
+    logits = 4 * 4 * min(CHUNK_LOGITS, tokens * policy.config.vocab_size)
     fixed = 3 * trained + logits  # the gradient and Adam's two moments
     per_token = _SLACK * _activation_bytes(policy)
     if config.optim.checkpointing:
@@ -46,10 +48,9 @@ def plan_memory(config: Config, policy: Policy) -> MemoryPlan:
             f"{(used + room) / GB:.1f} GB are available. Set model.lora=true or model.freeze, "
             "or raise run.memory_gb if it is set."
         )
-    tokens = config.optim.micro_batch_tokens
     while tokens > _FEWEST_TOKENS and fixed + tokens * per_token > room:
         tokens //= 2
-    if tokens < config.optim.micro_batch_tokens:
+    if tokens < wanted:
         _log.info(
             "To fit in %.1f GB, a pass takes %d tokens. The gradient is the same.", (used + room) / GB, tokens
         )
@@ -66,9 +67,8 @@ def _activation_bytes(policy: Policy) -> float:
         kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     probe = Decision(id="probe", context=Tokens([0] * _PROBE_TOKENS), tokens=[0])
-    (batch,) = policy.micro_batches([probe], _PROBE_TOKENS)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        features = policy.features(batch)
+        ((_, features),) = policy.passes([probe], _PROBE_TOKENS)
     saved = sum(
         tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights
     )

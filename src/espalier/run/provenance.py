@@ -32,7 +32,7 @@ def freeze(config: Config, problems: Problems) -> dict[str, Any]:
         inputs["the rows of env.data"] = identity([problem.id for problem in problems.rows])
     inputs["the validation problems"] = identity([problem.id for problem in problems.validation])
     for path in sorted(Path(config.model.name).glob("*.safetensors")):
-        inputs[str(path)] = checksum(path)
+        inputs[f"{path.name} of model.name"] = checksum(path)
     versions = {name: metadata.version(name) for name in ("espalier-rl", "torch", "transformers", "peft")}
     return values | {
         "provenance": {"versions": {"python": platform.python_version(), **versions}, "inputs": inputs}

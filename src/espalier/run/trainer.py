@@ -55,8 +55,9 @@ class Trainer:
         sampler = config.sampler.model_copy(update={"cache_gb": plan.cache_gb})
         self.players = Players(config, loop, self.policy, sampler)
         self.decoding = self.players.agent(config.rollout).decoding
-        self.learner = Learner(self.policy, config.loss, config.optim, self.decoding, reference)
-        self.learner.max_tokens = plan.micro_batch_tokens
+        self.learner = Learner(
+            self.policy, config.loss, config.optim, self.decoding, reference, plan.micro_batch_tokens
+        )
         if checkpoint is not None:
             self.learner.optimizer.load(checkpoint / OPTIMIZER)
             state = json.loads((checkpoint / STATE).read_text())

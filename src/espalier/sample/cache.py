@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from espalier.model.attention import Layout
-from espalier.trace.trie import Branch, Indices
+from espalier.trace.trie import Indices
 
 _ROOT = -1
 
@@ -59,7 +58,7 @@ class PrefixCache:
         for edge in [edge for edge, slot in self._slots.items() if self._last_used[slot] <= newest]:
             self._free.append(self._slots.pop(edge))
 
-    def write(self, name: object, slots: Tensor, values: Tensor) -> Tensor:
+    def write(self, slots: Tensor, name: object, values: Tensor) -> Tensor:
         """Fill slots of one store, and return the whole store. It doubles as the trie grows."""
         store = self._stores.get(name, values[:0])
         if len(store) < (needed := len(self._slots) + len(self._free)):
@@ -70,20 +69,3 @@ class PrefixCache:
 
     def read(self, name: object, slots: Sequence[int]) -> Tensor:
         return self._stores[name][torch.tensor(slots)]
-
-
-class CachedLayout(Layout):
-    """New nodes, which attend to each other and to their cached ancestors."""
-
-    def __init__(self, branches: Sequence[Branch], cache: PrefixCache, device: torch.device) -> None:
-        super().__init__(branches)
-        slots = np.concatenate([branch.path[branch.start :] for branch in branches])
-        self.slots = torch.from_numpy(slots).to(device)
-        self._cache = cache
-        self._layer = 0
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        self._layer += 1
-        keys = self._cache.write(("keys", self._layer), self.slots, key)
-        values = self._cache.write(("values", self._layer), self.slots, value)
-        return super().attend(query, keys, values, scale, window)

@@ -1,12 +1,14 @@
 """Continuous batching over the prefix cache: each distinct token goes through the model once."""
 
 from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
 
-from espalier.model.policy import Policy
-from espalier.sample.cache import CachedLayout, PrefixCache
+from espalier.model.attention import Layout
+from espalier.model.policy import HIDDEN, Policy
+from espalier.sample.cache import PrefixCache
 from espalier.sample.row import Row, draw_next
 from espalier.trace.trie import Branch, Indices
 
@@ -16,8 +18,7 @@ _NO_PATH: Indices = np.empty(0, dtype=np.int64)
 class TrieEngine:
     def __init__(self, policy: Policy, max_rows: int, batch_tokens: int, cache_bytes: int) -> None:
         self._policy, self._max_rows, self._batch_tokens = policy, max_rows, batch_tokens
-        hidden_bytes = policy.lm.get_input_embeddings().weight[0].nbytes
-        self._cache = PrefixCache(cache_bytes // (policy.cache_bytes_per_token + hidden_bytes))
+        self._cache = PrefixCache(cache_bytes // policy.cache_bytes_per_token)
         self._version = policy.version
         self._paths: dict[Row, Indices] = {}
         self.tokens_computed = 0
@@ -37,7 +38,7 @@ class TrieEngine:
             self._compute(branches)
         ready = [row for row, path in self._paths.items() if len(path) == len(row.ids)]
         if ready:
-            features = self._cache.read("hidden", [int(self._paths[row][-1]) for row in ready])
+            features = self._cache.read(HIDDEN, [int(self._paths[row][-1]) for row in ready])
             draw_next(self._policy, ready, features)
         finished = [row for row in ready if row.finished]
         for row in finished:
@@ -82,7 +83,8 @@ class TrieEngine:
 
     def _compute(self, branches: list[tuple[Branch, list[int]]]) -> None:
         branches.sort(key=lambda pair: pair[0].path.tobytes())  # relatives become neighbours
-        layout = CachedLayout([branch for branch, _ in branches], self._cache, self._policy.device)
+        slots = torch.from_numpy(np.concatenate([branch.path[branch.start :] for branch, _ in branches]))
+        write = partial(self._cache.write, slots.to(self._policy.device))
         tokens = np.array([token for _, new in branches for token in new], dtype=np.int64)
-        self._cache.write("hidden", layout.slots, self._policy.hidden(tokens, layout))
+        self._policy.hidden(tokens, Layout([branch for branch, _ in branches], write))
         self.tokens_computed += len(tokens)

@@ -1,6 +1,6 @@
 """The token trie: equal prefixes merged, for compute. It changes cost, never results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,16 @@ class TokenTrie:
     """For each decision, the node whose output predicts each of its drawn tokens."""
 
 
+@dataclass(frozen=True)
+class Segment(TokenTrie):
+    """A run of a trie's nodes. In its own numbering, the ancestors of its first node come before them."""
+
+    ancestors: Indices
+    """Their tokens. They belong to earlier segments, and are not among `tokens`."""
+    handed_on: Indices
+    """The path that is the next segment's ancestors."""
+
+
 def model_input(decision: Decision) -> list[int]:
     """The ids that must go through the model to score a decision."""
     return [*decision.context, *decision.tokens[: decision.drawn[-1]]]
@@ -47,45 +57,63 @@ def common_length(first: Indices, second: Indices) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def build_tries(decisions: Sequence[Decision], max_tokens: int) -> Iterator[TokenTrie]:
-    """Tries of at most `max_tokens` nodes that cover the decisions. A longer path gets one to itself.
+def build_trie(decisions: Sequence[Decision]) -> TokenTrie:
+    """In lexical order a row shares most with the row before it, so one pass numbers the nodes."""
+    rows: dict[bytes, list[Decision]] = {}
+    for decision in decisions:
+        rows.setdefault(np.array(model_input(decision), dtype=">u4").tobytes(), []).append(decision)
+    previous = path = np.empty(0, dtype=np.int64)
+    size, tokens = 0, [previous]
+    branches: list[Branch] = []
+    readouts: dict[Decision, Indices] = {}
+    for key in sorted(rows):
+        row = np.frombuffer(key, dtype=">u4").astype(np.int64)
+        shared = common_length(previous, row)
+        path = np.concatenate([path[:shared], np.arange(size, size + len(row) - shared)])
+        branches.append(Branch(path, branches.pop().start if 0 < shared == len(previous) else shared))
+        tokens.append(row[shared:])
+        previous, size = row, size + len(row) - shared
+        readouts |= {decision: path[readout_positions(decision)] for decision in rows[key]}
+    return TokenTrie(list(readouts), np.concatenate(tokens), branches, list(readouts.values()))
 
-    In lexical order, a row shares most with the row before it, so one pass numbers the nodes depth
-    first, and a cut between two rows repeats their common prefix only.
+
+def split_trie(trie: TokenTrie, max_tokens: int) -> list[Segment]:
+    """Segments of at most `max_tokens` nodes. A decision goes with the one that holds its last node.
+
+    Cuts fall between branches where they can, as less must then be handed on.
     """
-    builder = _Builder()
-    for decision in sorted(decisions, key=lambda d: np.array(model_input(d), dtype=">u4").tobytes()):
-        row = np.array(model_input(decision), dtype=np.int64)
-        shared = common_length(builder.row, row)
-        # A cut saves nothing if the row adds no node, or holds the whole trie so far.
-        if builder.size + len(row) - shared > max_tokens and shared < min(len(row), builder.size):
-            yield builder.finish()
-            builder, shared = _Builder(), 0
-        builder.add(decision, row, shared)
-    if builder.size:
-        yield builder.finish()
+    runs: list[list[Branch]] = []
+    room = 0
+    for branch in trie.branches:
+        for start in range(branch.start, len(branch.path), max_tokens):
+            piece = Branch(branch.path[: start + max_tokens], start)
+            if len(piece.path) - start > room:
+                runs.append([])
+                room = max_tokens
+            runs[-1].append(piece)
+            room -= len(piece.path) - start
+    stems = [run[0].path[: run[0].start] for run in runs]
+    ends = np.array([nodes[-1] for nodes in trie.readouts])  # they rise, as the decisions are in order
+    return [
+        _segment(trie, run, stem, following, ends)
+        for run, stem, following in zip(runs, stems, [*stems[1:], trie.tokens[:0]], strict=False)
+    ]
 
 
-class _Builder:
-    def __init__(self) -> None:
-        self.size = 0
-        self.row: Indices = np.empty(0, dtype=np.int64)
-        self._path = self.row
-        self._decisions: list[Decision] = []
-        self._tokens: list[Indices] = []
-        self._branches: list[Branch] = []
-        self._readouts: list[Indices] = []
+def _segment(
+    trie: TokenTrie, run: Sequence[Branch], stem: Indices, following: Indices, ends: Indices
+) -> Segment:
+    first, stop = run[0].path[run[0].start], run[-1].path[-1] + 1
+    own = slice(*np.searchsorted(ends, [first, stop]))
 
-    def add(self, decision: Decision, row: Indices, shared: int) -> None:
-        if added := len(row) - shared:
-            self._path = np.concatenate([self._path[:shared], np.arange(self.size, self.size + added)])
-            extends_last = self.size > 0 and shared == len(self.row)
-            start = self._branches.pop().start if extends_last else shared
-            self._branches.append(Branch(self._path, start))
-            self._tokens.append(row[shared:])
-            self.row, self.size = row, self.size + added
-        self._decisions.append(decision)
-        self._readouts.append(self._path[readout_positions(decision)])
+    def renumber(nodes: Indices) -> Indices:
+        return np.where(nodes < first, np.searchsorted(stem, nodes), nodes - first + len(stem))
 
-    def finish(self) -> TokenTrie:
-        return TokenTrie(self._decisions, np.concatenate(self._tokens), self._branches, self._readouts)
+    return Segment(
+        decisions=trie.decisions[own],
+        tokens=trie.tokens[first:stop],
+        branches=[Branch(renumber(branch.path), branch.start) for branch in run],
+        readouts=[renumber(nodes) for nodes in trie.readouts[own]],
+        ancestors=trie.tokens[stem],
+        handed_on=renumber(following),
+    )

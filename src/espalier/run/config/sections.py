@@ -20,6 +20,8 @@ from espalier.run.config.layers import Layer
 S = TypeVar("S", bound=BaseModel)
 T = TypeVar("T")
 
+_NAMED = ("model", "env", "credit", "filter", "loss")
+
 
 class Sections:
     def __init__(self, layers: Sequence[Layer]) -> None:
@@ -33,6 +35,9 @@ class Sections:
     def check_names(self, kinds: Collection[str], keys: Collection[str]) -> None:
         """`keys` are the known ones in full, so that `steps=3` can be pointed to `run.steps`."""
         for key, (_, entry) in self._entries.items():
+            if key[0] in kinds and len(key) == 1:
+                example = next(known for known in keys if known.startswith(f"{key[0]}."))
+                raise _placed(entry, f"{key[0]} is a section. Set its keys, such as {example}.")
             if key[0] not in kinds:
                 exact = [known for known in keys if known.endswith(f".{key[-1]}")]
                 known = exact or [dotted((kind, *key[1:])) for kind in kinds]
@@ -79,7 +84,8 @@ class Sections:
         if len(key) == 1:
             if entry.value in (None, {}):
                 return
-            key = (*key, "name")  # `loss=gspo` can mean nothing else
+            if key[0] in _NAMED:
+                key = (*key, "name")  # `loss=gspo` can mean nothing else
         earlier = self._entries.get(key)
         if (
             key[1:] == ("name",)

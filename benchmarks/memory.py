@@ -1,0 +1,64 @@
+"""`flat`: memory over 1,000 steps of a tiny model. `cap`: SmolLM2 under a limit that its batch exceeds."""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import espalier
+
+from support.runs import metrics, tiny_config
+
+CAP_GB = 4.2
+
+
+def flat(folder: Path) -> None:
+    settings = {"env__free_text": True, "rollout__history": "full", "optim__lr": 1e-6}
+    espalier.train(tiny_config(run__steps=1000, eval__episodes=8, eval__every=50, **settings), out=folder)
+    peaks = {row["step"]: round(1000 * row["peak_memory_gb"], 1) for row in metrics(folder)}
+    print("Peak MB by step:", {step: peaks[step] for step in (1, 100, 250, 500, 750, 1000)})
+
+
+def cap(folder: Path) -> None:
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    config = {
+        "env": {"name": f"{Path(__file__).with_name('workloads.py')}:SharedPrompt"},
+        "model": {"device": "cpu", "precision": "fp32"},
+        "rollout": {"problems": 4, "group_size": 8, "max_tokens": 32, "ignore_eos": True},
+        "optim": {"micro_batch_tokens": 4096, "max_grad_norm": None},
+        "eval": {"episodes": 0},
+        "run": {"steps": 1},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    gradients = []
+    for name, limit in {"free": resource.RLIM_INFINITY, "capped": int(CAP_GB * 1e9)}.items():
+        subprocess.run(
+            [sys.executable, "-m", "espalier", "train", folder / "config.yaml", "--out", folder / name],
+            check=True,
+            preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)),
+        )
+        print(f"{name}: peak {metrics(folder / name)[0]['peak_memory_gb']:.2f} GB", flush=True)
+        state = load_file(folder / name / "checkpoints/step-1/optimizer.state")
+        gradients.append({key: 10 * value for key, value in state.items() if key.endswith("/exp_avg")})
+    free, capped = gradients
+    largest = max((free[key] - capped[key]).abs().max().item() for key in free)
+    error, size = (
+        sum(t.double().square().sum() for t in ts) ** 0.5
+        for ts in ((free[k] - capped[k] for k in free), free.values())
+    )
+    print(
+        f"The gradients differ by at most {largest:.1e}, and by {error / size:.1e} of their norm."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=("flat", "cap"))
+    with tempfile.TemporaryDirectory() as temporary:
+        {"flat": flat, "cap": cap}[parser.parse_args().check](Path(temporary))

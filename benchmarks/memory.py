@@ -52,9 +52,7 @@ def cap(folder: Path) -> None:
         sum(t.double().square().sum() for t in ts) ** 0.5
         for ts in ((free[k] - capped[k] for k in free), free.values())
     )
-    print(
-        f"The gradients differ by at most {largest:.1e}, and by {error / size:.1e} of their norm."
-    )
+    print(f"The gradients differ by at most {largest:.1e}, and by {error / size:.1e} of their norm.")
 
 
 if __name__ == "__main__":

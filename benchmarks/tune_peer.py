@@ -7,7 +7,7 @@ from sides import HERE, SideFailed, processor, run_side
 from workloads import WORKLOADS
 
 RECORD = HERE / "peer_settings.json"
-MICRO_BATCHES = {"cpu": (2, 4, 8, 1), "cuda": (16, 8, 4)}
+MICRO_BATCHES = {"cpu": (4, 2, 8), "cuda": (16, 8, 4)}
 
 
 def machine_class(device: str) -> str:

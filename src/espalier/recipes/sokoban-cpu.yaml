@@ -14,15 +14,16 @@ env:
   reward: sparse
 
 rollout:
-  problems: 8
-  group_size: 16
+  problems: 4
+  group_size: 32  # nearly free, as the episodes of a board pass through the same few states
   history: state
 
 loss:
   entropy: 0.05
 
 optim:
-  lr: 5.0e-5
+  lr: 4.0e-5
+  betas: [0.9, 0.99]
   schedule: linear
   warmup: 5
 
@@ -31,4 +32,5 @@ eval:
   temperature: 0.5
 
 run:
-  steps: 100
+  steps: 150
+  save_every: 50

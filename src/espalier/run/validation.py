@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from espalier.base.errors import InputError
+from espalier.evaluate.score import Score
 from espalier.run.journal import Journal
 from espalier.run.trainer import Trainer
 
@@ -15,7 +17,12 @@ def score_start(trainer: Trainer, journal: Journal) -> None:
     if not problems or journal.directory.eval_file(0).exists():
         return
     for player in trainer.config.env_class.baselines:
-        score = trainer.players.evaluate(problems, player)
+        try:
+            score = trainer.players.evaluate(problems, player)
+        except InputError:
+            score = Score(
+                None, 0, details={"reason": "the environment has no such player for these settings"}
+            )
         journal.summary["eval"]["baselines"][player] = None if score.score is None else score.to_dict()
         _log.info("Baseline %s: %s", player, score)
     journal.write_summary()

@@ -17,7 +17,7 @@ class PrefixCache:
         self._slots: dict[tuple[int, int], int] = {}
         """From a parent's slot and a token to that token's slot."""
         self._free: list[int] = []
-        self._last_used = np.zeros(capacity, dtype=np.int64)
+        self._last_used = np.zeros(0, dtype=np.int64)
         self._clock = 0
         self._stores: dict[object, Tensor] = {}
 
@@ -41,6 +41,8 @@ class PrefixCache:
             slot = self._free.pop() if self._free else len(self._slots)
             self._slots[parent, token] = slot
             added.append(parent := slot)
+        if (size := len(self._slots) + len(self._free)) > len(self._last_used):
+            self._last_used = np.append(self._last_used, np.zeros(size, dtype=np.int64))
         return np.append(path, added)
 
     def touch(self, path: Indices) -> None:

@@ -8,7 +8,7 @@ from espalier.chat.renderer import ChatSettings, Renderer
 from espalier.envs.sokoban import Sokoban
 from espalier.rollout.agent import Agent
 from espalier.rollout.batch import failures, play_batch
-from espalier.rollout.calls import EventLoop
+from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.settings import RolloutSettings
 from espalier.sample.builtin import BuiltinSampler
 from espalier.sample.protocol import Sample

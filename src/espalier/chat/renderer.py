@@ -47,7 +47,10 @@ class Renderer:
 
         The template sees a stand-in for the history, so it cannot rewrite the real one.
         """
-        text = self._render([*_STAND_IN, *messages], None).partition(_MARK)[2] + prefill
+        _, found, text = self._render([*_STAND_IN, *messages], None).partition(_MARK)
+        if not found:
+            raise InputError("The chat template leaves out earlier replies. Set rollout.history=state.")
+        text += prefill
         if reply and reply[-1] in self.stop_ids:
             text = text.removeprefix(self._tokenizer.decode([reply[-1]]))
         return self._continuation(text)

@@ -6,8 +6,8 @@ import inspect
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from espalier.base.errors import InputError
@@ -114,40 +114,3 @@ def _in_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]
 
     threading.Thread(target=work, daemon=True).start()
     return asyncio.wrap_future(future)
-
-
-class EventLoop:
-    """One loop for a whole run, so that clients which an environment keeps stay usable."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        task = self._loop.create_task(work)
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # a notebook's own loop has this thread
-            with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                try:
-                    return pool.submit(self._finish, task).result()
-                finally:
-                    self._loop.call_soon_threadsafe(task.cancel)
-        return self._finish(task)
-
-    def close(self) -> None:
-        self._loop.close()
-
-    def _finish(self, task: asyncio.Task[T]) -> T:
-        try:
-            return self._loop.run_until_complete(task)
-        except BaseException:
-            self._loop.set_exception_handler(lambda *_: None)  # the first error says it all
-            pending = asyncio.all_tasks(self._loop)
-            for other in pending:
-                other.cancel()
-            with suppress(KeyboardInterrupt):
-                if pending:
-                    self._loop.run_until_complete(asyncio.wait(pending, timeout=5))
-            raise

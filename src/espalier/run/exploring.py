@@ -10,7 +10,8 @@ from espalier.chat.messages import split_thinking
 from espalier.envs.protocol import Env, Observation, Outcome, Problem, Progress, Reply
 from espalier.envs.registry import BUILTIN_ENVS, env_class
 from espalier.evaluate.problems import generate_problem, read_problems
-from espalier.rollout.calls import Caller, EventLoop, Failure
+from espalier.rollout.calls import Caller, Failure
+from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.world import World
 from espalier.run.config.files import recipes
 from espalier.run.config.layers import Overrides, read_layers

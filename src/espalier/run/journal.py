@@ -74,7 +74,6 @@ class Journal:
         self.directory.write_summary(self.summary)
 
     def _chosen_step(self) -> int | None:
-        ranked = self.directory.ranked_steps()
-        if self.good_step and not (ranked and self.directory.score(ranked[0])):
+        if self.good_step and not self.directory.score(self.good_step):
             return self.good_step
-        return ranked[0] if ranked else None
+        return next(iter(self.directory.ranked_steps()), None)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from espalier.base.errors import EspalierError, NonFiniteError, RunStopped
 from espalier.base.plugins import describe_error
 from espalier.base.progress import duration
-from espalier.rollout.calls import EventLoop
+from espalier.rollout.event_loop import EventLoop
 from espalier.run import validation
 from espalier.run.guards import Trip
 from espalier.run.interrupts import Interrupts

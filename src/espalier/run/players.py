@@ -12,7 +12,8 @@ from espalier.evaluate.score import Score, score_trees
 from espalier.model.policy import Policy
 from espalier.rollout.agent import Agent, Memory
 from espalier.rollout.batch import play_batch
-from espalier.rollout.calls import Caller, EventLoop, Failure
+from espalier.rollout.calls import Caller, Failure
+from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.settings import RolloutSettings
 from espalier.rollout.world import World
 from espalier.run.config.model import Config

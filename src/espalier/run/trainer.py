@@ -19,7 +19,7 @@ from espalier.evaluate.information import sample_pairs
 from espalier.evaluate.problems import Problems
 from espalier.learn.learner import Learner
 from espalier.model.load import load_policy, save_policy
-from espalier.rollout.calls import EventLoop
+from espalier.rollout.event_loop import EventLoop
 from espalier.run.checkpoints import OPTIMIZER, STATE
 from espalier.run.config.model import Config
 from espalier.run.diagnostics import information, kl_to_previous

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import espalier
 
-PROVOKED = {"optim.lr": 1e-3, "run.steps": 40, "run.save_every": 10}
+PROVOKED = {"optim.lr": 1e-3, "run.steps": 25}
 UNGUARDED = {
     f"guards.{name}": "off"
     for name in ("validity", "entropy", "kl", "length", "reward_variance", "validation")

@@ -88,7 +88,7 @@ class Workload:
 WORKLOADS = {
     "shared-prompt": Workload(SharedPrompt, problems=4, reply_tokens=32),
     "long-replies": Workload(LongReplies, problems=4, reply_tokens=96),
-    "multi-turn": Workload(MultiTurn, problems=2, reply_tokens=24, turns=5),
+    "multi-turn": Workload(MultiTurn, problems=1, reply_tokens=24, turns=5),
 }
 
 

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -79,6 +80,12 @@ def test_check_and_a_dry_run_write_nothing(command, config, tmp_path):
             "rows.csv, line 3: its prompt of 5019 tokens",
         ),
         (["env=sokoban", "env.data=level.xsb"], "level.xsb"),
+        (["optim.learning_rate=1"], "Did you mean optim.lr?"),
+        (
+            ["env=prompts", "env.data=rows.csv", "env.rewards=[{name: a, wieght: 2}]"],
+            "key env.rewards.wieght",
+        ),
+        (["env=support.envs:NoArguments"], "takes (self, settings)"),
         (["--colour"], "--colour"),
     ],
 )
@@ -90,10 +97,10 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(
     (tmp_path / "broken.jsonl").write_text('{"prompt": "a", "answer": 1}\n{"prompt": \n')
     (tmp_path / "level.xsb").write_text("#####\n# $.#\n#####\n")
     status, results, errors = command("train", config, *settings, "--out", "run")
-    assert (status, results, errors.count("Error: "), (tmp_path / "run").exists()) == (
+    assert (status, results, len(re.findall("(?m)^Error: ", errors)), (tmp_path / "run").exists()) == (
         2,
         "",
-        1 + message.count("Error: "),
+        1,
         False,
     )
     assert message in errors

@@ -69,6 +69,15 @@ def test_eval_scores_all_of_a_file_that_has_no_validation_part(tmp_path):
     assert (espalier.eval(config).n, espalier.eval(config, ["eval.episodes=3"]).n) == (9, 3)
 
 
+def test_a_run_can_be_scored_on_another_file(tmp_path):
+    config = tiny_config(
+        env__data=rows(tmp_path / "a.jsonl", range(8)), eval__fraction=0.25, eval__episodes=None
+    )
+    espalier.train(config, out=tmp_path / "run")
+    other = rows(tmp_path / "b.jsonl", range(20, 25))
+    assert [espalier.eval(tmp_path / "run", {key: other}).n for key in ("env.data", "eval.data")] == [5, 5]
+
+
 def test_a_failed_evaluation_is_not_available_rather_than_zero():
     score = espalier.eval(tiny_config(env__fault="raise", env__always=True, eval__episodes=4))
     assert (score.score, score.n) == (None, 0)

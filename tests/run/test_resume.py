@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import espalier
 from espalier.run.directory import RunDirectory
 
+from support.models import tiny_model
 from support.runs import metrics, repeatable_metrics, same_weights, saved_steps, summary, tiny_config, weights
 
 
@@ -166,6 +167,19 @@ def test_after_a_signal_export_gives_a_model_and_resume_the_unbroken_run(
     AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     espalier.train(config, out=run, resume=True)
     assert_same_run(long_run / "unbroken", run)
+
+
+def test_a_project_that_moved_with_its_run_goes_on(tmp_path):
+    espalier.init("prompts", out=tmp_path / "old", hardware="cpu")
+    settings = {"model.name": tiny_model(), "run.steps": 1}
+    espalier.train(tmp_path / "old/config.yaml", settings, out=tmp_path / "old/run")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert espalier.eval(new / "run").n > 0
+    assert (
+        espalier.train(new / "config.yaml", settings | {"run.steps": 2}, out=new / "run", resume=True)["step"]
+        == 2
+    )
+    assert espalier.eval((new / "run").rename(tmp_path / "alone")).n > 0
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path, command):

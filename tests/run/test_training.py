@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import espalier
+from espalier.run.metrics import rollout_metrics
 
 from support.envs import Constant, Scaled
 from support.models import tiny_model
@@ -135,6 +136,19 @@ def test_a_memory_budget_shrinks_the_passes_and_keeps_the_gradient(tmp_path, mon
     assert tight["grad_norm"] == pytest.approx(free["grad_norm"], rel=1e-5)
     with pytest.raises(espalier.InputError, match="needs at least"):
         espalier.train(config, {"run.memory_gb": 1e-5}, out=tmp_path / "none")
+
+
+def test_forks_do_not_bias_the_logged_reward():
+    parents = {"lone": None, "forked": None, "x": "forked", "y": "forked", "z": "forked"}
+    tree = espalier.Tree(
+        espalier.Decision(id=id, parent=up, rewards={"r": id == "lone"}) for id, up in parents.items()
+    )
+    assert rollout_metrics([tree])["reward"] == rollout_metrics([tree])["reward/r"] == 0.5
+
+
+def test_a_run_without_a_signal_says_so(tmp_path):
+    (event,) = espalier.train(tiny_config(rollout__top_p=1e-6, run__steps=7), out=tmp_path)["events"]
+    assert (event["step"], "teaches nothing" in event["message"]) == (5, True)
 
 
 def test_trackers_get_the_metrics(tmp_path, monkeypatch):

@@ -85,6 +85,11 @@ class MoodyWalk(Walk):
         return Observation(str(Random().random()), choices=["a", "b"])
 
 
+class NoArguments(Walk):
+    def __init__(self):
+        pass
+
+
 class Thinker(Walk):
     """Even a random model thinks in tags here, as each choice has them."""
 

@@ -22,11 +22,11 @@ class NonFiniteError(EspalierError):
     """A probability, a loss or a gradient is NaN or infinite."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest of the known names, or else lists them."""
     options = sorted(known)
     if near := difflib.get_close_matches(name, options, n=1):
-        return f"Did you mean {near[0]}?"
+        return f"Did you mean {prefix}{near[0]}?"
     return f"Choose from: {', '.join(options)}."
 
 

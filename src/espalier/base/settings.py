@@ -9,6 +9,13 @@ from pydantic_core import ErrorDetails
 from espalier.base.errors import InputError, suggest
 
 _LOCATION = "names a file"
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "num_generations": "group_size",
+    "max_completion_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+}
+"""What other trainers call our keys, for suggestions."""
 
 Location = Annotated[str, _LOCATION]
 """A setting that may name a file or `file.py:Name`. In a config file it is relative to that file."""
@@ -48,14 +55,14 @@ class SettingError(InputError):
 
 def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[str, str]:
     path = [section]
-    for part in error["loc"]:
+    for depth, part in enumerate(error["loc"], 1):
         if isinstance(part, int):
             continue
         if part not in kind.model_fields:
-            if error["type"] != "extra_forbidden":
+            if error["type"] != "extra_forbidden" or depth < len(error["loc"]):
                 continue  # the label of a union's member
-            key, known = ".".join([*path, part]), [".".join([*path, name]) for name in kind.model_fields]
-            advice = suggest(key, known) if known else "It takes no settings here."
+            key = ".".join([*path, part])
+            advice = suggest(_OTHER_NAMES.get(part, part), kind.model_fields, prefix=".".join([*path, ""]))
             return key, f"Unknown key {key}. {advice}"
         path.append(part)
         kind = nested_settings(kind.model_fields[part].annotation) or kind
@@ -65,7 +72,10 @@ def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[
     reason = error["msg"].removeprefix("Value error, ").rstrip(".")
     if key == section:
         return key, f"{reason}."
-    return key, f"{key}={repr(error['input'])[:80]} is not valid: {reason[0].lower()}{reason[1:]}."
+    return (
+        key,
+        f"{key}={repr(error['input'])[:80]} is not valid: {reason[0].lower() if reason[1].islower() else reason[0]}{reason[1:]}.",
+    )
 
 
 def nested_settings(annotation: object) -> type[BaseModel] | None:

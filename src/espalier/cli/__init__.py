@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from espalier.base.errors import EspalierError, InputError
 from espalier.cli import looking, reporting, running
@@ -41,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except (CycloptsError, EspalierError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        hint = " Settings have no dashes, as in run.steps=3." if isinstance(error, UnknownOptionError) else ""
+        print(f"Error: {error}{hint}", file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

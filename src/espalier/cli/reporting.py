@@ -21,7 +21,8 @@ def compare(*runs: str, json: bool = False) -> None:
 
 
 def _describe_variant(row: dict[str, Any]) -> str:
-    lines = [" ".join(f"{key}={value}" for key, value in row["settings"].items()) or "All runs"]
+    settings = " ".join(f"{key}={value}" for key, value in row["settings"].items() if value is not None)
+    lines = [", ".join(row["runs"] or row["left_out"]), *([settings] if settings else [])]
     if row["score"] is None:
         lines.append("score: not available")
     else:

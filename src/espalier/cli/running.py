@@ -72,8 +72,15 @@ def eval(
     score = espalier.eval(source, settings, baseline=baseline, held_out_seed=held_out_seed)
     print(jsonlib.dumps(score.to_dict()) if json else score)
     if not json and "banks" in score.details:
-        print("Banks:", ", ".join(f"{bank['total']:g} of {bank['n']}" for bank in score.details["banks"]))
+        print(
+            "Banks:",
+            ", ".join(_bank(**bank, measure=score.details["measure"]) for bank in score.details["banks"]),
+        )
     return int(score.score is None)
+
+
+def _bank(total: float, n: int, measure: str) -> str:
+    return f"{total:g} of {n}" if measure == "success" or not n else f"{total / n:.4g} over {n}"
 
 
 def export(

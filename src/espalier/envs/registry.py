@@ -1,7 +1,8 @@
 """Environments by name."""
 
-from espalier.base.plugins import load_class
-from espalier.envs.protocol import Env
+from espalier.base.errors import EspalierError, InputError
+from espalier.base.plugins import describe_error, load_class
+from espalier.envs.protocol import Env, EnvSettings
 
 BUILTIN_ENVS = {
     "gym": "espalier.envs.gym:Gym",
@@ -12,3 +13,18 @@ BUILTIN_ENVS = {
 
 def env_class(name: str) -> type[Env]:
     return load_class(name, "env.name", Env, BUILTIN_ENVS)  # type: ignore[type-abstract]
+
+
+def make_env(kind: type[Env], settings: EnvSettings) -> Env:
+    try:
+        env = kind(settings)
+    except EspalierError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{kind.__name__} could not be made: {describe_error(error)}. An __init__ of your own takes "
+            "(self, settings)."
+        ) from error
+    if not hasattr(env, "settings"):  # its __init__ did not call ours
+        env.settings = settings
+    return env

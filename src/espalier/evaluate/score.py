@@ -51,6 +51,8 @@ def score_trees(trees: Sequence[Tree], banks: int = 1) -> Score:
             },
         )
     is_rate = any(episode.last.success is not None for episode in scored.values())
+    if not is_rate and not any(episode.parts for episode in scored.values()):
+        return Score(None, 0, details={"reason": "no reward is set"})
     results = {i: float(bool(e.last.success)) if is_rate else e.reward or 0.0 for i, e in scored.items()}
     values = list(results.values())
     details: dict[str, Any] = {

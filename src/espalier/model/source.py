@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 from espalier.base.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
+_NOT_FOUND = "It is no folder here either. Check the name first, then the network and your hub login."
 
 
 def is_adapter(name: str | Path) -> bool:
@@ -83,5 +84,5 @@ def _explained(name: str) -> Iterator[None]:
             yield
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-        fix = "Check its files." if path.is_dir() else "Check the name, the network and your hub login."
+        fix = "Check its files." if path.is_dir() else _NOT_FOUND
         raise InputError(f"model.name={name} could not be loaded: {reason}. {fix}") from error

@@ -95,8 +95,8 @@ class Agent:
         text = env.scripted(player, observation, Random(seed))
         if text is None:
             raise InputError(
-                f"rollout.player={player}: {type(env).__name__} has no such player for these settings. "
-                "Name one that its scripted() method plays."
+                f"{type(env).__name__} has no scripted player {player} for these settings. "
+                f"Its baselines are: {', '.join(env.baselines) or 'none'}."
             )
         if self._renderer is not None:
             own = text.removeprefix(observation.prefill)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from espalier.base.errors import InputError
+from espalier.base.errors import EspalierError
 from espalier.base.plugins import describe_error
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Caller:
         except _Overdue:
             message = f"{function.__qualname__} took longer than rollout.timeout={self._timeout:g} seconds"
             raise Failure("timeout", message) from None
-        except InputError as error:
+        except EspalierError as error:
             raise Failure("error", str(error)) from error
         except (Exception, SystemExit) as error:
             raise Failure("error", f"{function.__qualname__} raised {describe_error(error)}") from error

@@ -55,11 +55,14 @@ def compare(runs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
 def _row(variant: _Variant, variants: Sequence[_Variant]) -> dict[str, Any]:
     scores = [score["score"] for score in variant.scores]
     low, high = mean_interval(scores)
+    keys = {key: None for other in variants for key in other.settings}
     if len(scores) == 1:
         low, high = variant.scores[0]["low"], variant.scores[0]["high"]
     return {
         "settings": {
-            k: v for k, v in variant.settings.items() if any(o.settings.get(k) != v for o in variants)
+            key: variant.settings.get(key)
+            for key in keys
+            if any(o.settings.get(key) != variant.settings.get(key) for o in variants)
         },
         "runs": variant.runs,
         "run_count": len(scores),

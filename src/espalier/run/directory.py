@@ -14,6 +14,7 @@ import yaml
 from espalier.base.errors import InputError
 from espalier.base.files import sync, write_text
 from espalier.run.checkpoints import Checkpoints
+from espalier.run.config.files import relocated
 
 FORMAT = 1
 
@@ -63,7 +64,7 @@ class RunDirectory:
             raise InputError(
                 f"{self.config_file} is missing or damaged. Put back the one that the run wrote."
             )
-        return config
+        return dict(relocated(config, config["provenance"].get("directory"), self.path))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")

@@ -7,6 +7,7 @@ from typing import Any
 
 from espalier.base.errors import InputError, suggest
 from espalier.chat.messages import split_thinking
+from espalier.envs import registry
 from espalier.envs.protocol import Env, Observation, Outcome, Problem, Progress, Reply
 from espalier.envs.registry import BUILTIN_ENVS, env_class
 from espalier.evaluate.problems import generate_problem, read_problems
@@ -66,7 +67,7 @@ def _env_maker(name: str, overrides: Overrides) -> Callable[[], Env]:
     if other := sorted(key for key in sections.overridden if not key.startswith("env.")):
         raise InputError(f"{other[0]} is not an env key. Did you mean env.{other[0].split('.')[-1]}?")
     _, kind, settings = sections.env()
-    return lambda: kind(settings)
+    return lambda: registry.make_env(kind, settings)
 
 
 def _problems(env: Env, count: int, seed: int) -> list[Problem]:

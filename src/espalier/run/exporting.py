@@ -1,5 +1,6 @@
 """`export`: a run's best model as a folder of its own, with a model card."""
 
+import errno
 import logging
 import os
 import shutil
@@ -46,7 +47,8 @@ def export(
             (folder / "README.md").write_text(card, encoding="utf-8")
             folder.replace(target)
     except OSError as error:
-        raise EspalierError(f"{target} could not be written: {error}. Choose another --out.") from error
+        kind = EspalierError if error.errno == errno.ENOSPC else InputError
+        raise kind(f"{target} could not be written: {error}. Choose another --out.") from error
     if repository:
         _upload(target, repository)
     return target

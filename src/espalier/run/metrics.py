@@ -1,7 +1,7 @@
 """What a step's trees say about the policy."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,9 +14,9 @@ def rollout_metrics(trees: Sequence[Tree]) -> dict[str, Any]:
     scored = [episode for episode in episodes if episode.parts is not None]
     replies = [decision for tree in trees for decision in tree.decisions if decision.tokens]
     spreads = [spread(tree.returns) for tree in trees if tree.returns]
-    row: dict[str, Any] = {"reward": _mean([episode.reward or 0.0 for episode in scored])}
+    row: dict[str, Any] = {"reward": _over(scored, lambda episode: episode.reward or 0.0) if scored else None}
     if any(episode.last.success is not None for episode in scored):
-        row["success"] = fmean(bool(episode.last.success) for episode in scored)
+        row["success"] = _over(scored, lambda episode: bool(episode.last.success))
     if measured := [(d.entropy, len(d.drawn)) for d in replies if d.entropy is not None]:
         row["entropy"] = fmean(*zip(*measured, strict=True))
     row |= {
@@ -24,12 +24,14 @@ def rollout_metrics(trees: Sequence[Tree]) -> dict[str, Any]:
         "groups/zero_variance": spreads.count(0.0),
         "episodes": len(episodes),
         "unscored": len(episodes) - len(scored),
-        "turns": fmean(len(episode.decisions) for episode in episodes),
+        "turns": _over(episodes, lambda episode: len(episode.decisions)),
         "reply_tokens": _mean([len(decision.tokens) for decision in replies]),
         "truncated": _mean([decision.truncated for decision in replies]),
     }
     for name in sorted({name for episode in scored for name in episode.parts or ()}):
-        row[f"reward/{name}"] = fmean((episode.parts or {}).get(name, 0.0) for episode in scored)
+        row[f"reward/{name}"] = fmean(
+            [(e.parts or {}).get(name, 0.0) for e in scored], [e.weight for e in scored]
+        )
     endings = Counter(episode.last.ending for episode in episodes if episode.last.ending != "done")
     return row | _env_metrics(episodes) | {f"ended/{cause}": count for cause, count in endings.items()}
 
@@ -39,8 +41,13 @@ def _env_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     means = defaultdict(list)
     for episode in episodes:
         for name in {name for decision in episode.decisions for name in decision.metrics}:
-            means[name].append(fmean(d.metrics[name] for d in episode.decisions if name in d.metrics))
-    return {f"env/{name}": fmean(means[name]) for name in sorted(means)}
+            mean = fmean(d.metrics[name] for d in episode.decisions if name in d.metrics)
+            means[name].append((mean, episode.weight))
+    return {f"env/{name}": fmean(*zip(*means[name], strict=True)) for name in sorted(means)}
+
+
+def _over(episodes: Sequence[Episode], value: Callable[[Episode], float]) -> float:
+    return fmean([value(episode) for episode in episodes], [episode.weight for episode in episodes])
 
 
 def _mean(values: Sequence[float]) -> float | None:

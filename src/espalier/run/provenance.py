@@ -40,7 +40,8 @@ def freeze(config: Config, problems: Problems) -> dict[str, Any]:
 
 
 def write_frozen(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
-    write_text(directory.config_file, yaml.safe_dump(dict(frozen), sort_keys=False, allow_unicode=True))
+    placed = {**frozen, "provenance": {**frozen["provenance"], "directory": str(directory.path.resolve())}}
+    write_text(directory.config_file, yaml.safe_dump(placed, sort_keys=False, allow_unicode=True))
 
 
 def check_same_settings(directory: RunDirectory, stored: Config, config: Config) -> None:

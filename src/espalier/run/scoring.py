@@ -56,6 +56,8 @@ def _problems(config: Config, held_out_seed: int | None) -> list[Problem]:
     env, settings = config.make_env(), config.eval
     for warning in env.check(training=False):
         _log.warning("%s", warning)
+    if "env.data" in config.overridden and not config.overridden & {"eval.data", "eval.fraction"}:
+        settings = settings.model_copy(update={"data": None, "fraction": None})  # they were about other data
     asked = "eval.episodes" in config.overridden
     if settings.episodes == 0 and asked:
         raise InputError("eval.episodes=0 leaves nothing to score. Set it to 1 or more.")

@@ -15,11 +15,16 @@ from espalier.run.trainer import Batch
 
 _log = logging.getLogger(__name__)
 
+_NO_SIGNAL = (
+    "So far the episodes of each group have all earned the same, which teaches nothing. Check the reward, "
+    "use problems that the model sometimes solves, or start with loss.name=supervised."
+)
+
 
 class Supervisor:
     def __init__(self, config: Config, directory: RunDirectory) -> None:
         self._config, self._watch = config, Watch(config.guards)
-        self._empty_steps = 0
+        self._empty_steps = self._steps_without_signal = 0
         self._errors_told: deque[str] = deque(maxlen=100)
         self.best_score = -math.inf
         """On validation, after any step."""
@@ -35,7 +40,11 @@ class Supervisor:
         self._empty_steps = self._empty_steps + 1 if row["groups/kept"] == 0 else 0
         if row.get("eval/score") is not None:
             self.best_score = max(self.best_score, row["eval/score"])
-        return self._watch.see(row)
+        trips = self._watch.see(row)
+        self._steps_without_signal += row["group_std"] == 0 and self._config.loss.uses_advantages
+        if row["step"] == self._steps_without_signal == min(5, self._config.run.steps):
+            trips.append(Trip("signal", "warn", 0, _NO_SIGNAL))
+        return trips
 
     def check_filter(self) -> None:
         if self._empty_steps >= self._config.filter.patience:

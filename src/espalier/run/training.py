@@ -52,6 +52,8 @@ def train(
                 or 0
             )
             _log.info("Resuming from step %d.", step)
+        elif resume:
+            _log.warning("%s holds no run to resume, so a new one starts.", directory.path)
         trainers = [Trainer(config, problems, events, directory.checkpoints.path(step) if step else None)]
         check_model(trainers[0])
         with nullcontext() if holds_run else directory.locked():
@@ -74,10 +76,12 @@ def check(source: Source, overrides: Overrides = ()) -> None:
         trainer = Trainer(small, check_inputs(config), events)
         check_model(trainer)
         batch = trainer.play(1)
-    if (errors := failures(batch.trees)).total() == batch.metrics["episodes"]:
+    if (errors := failures(batch.trees)).total() > config.guards.max_failed * batch.metrics["episodes"]:
         raise InputError(f"The trial episodes failed: {errors.most_common(1)[0][0]}")
     for error in errors:
         _log.warning("A trial episode failed: %s", error)
+    if batch.metrics["reward"] is None:
+        _log.warning("No trial episode got a finite reward. If none does in training, the run will stop.")
 
 
 def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:

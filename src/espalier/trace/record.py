@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import fsum
+from math import fsum, prod
+from typing import Any
 
-from espalier.chat.messages import Message
 from espalier.trace.tokens import Tokens
 
 
@@ -40,7 +40,7 @@ class Decision:
     policy: str = "policy"
     versions: Sequence[tuple[int, int]] = ()
     """(first token, version of the weights) for each span of the reply."""
-    messages: Sequence[Message] = ()
+    messages: Sequence[Mapping[str, Any]] = ()
     """What was new to the agent at this turn."""
     text: str = ""
     truncated: bool = False
@@ -66,6 +66,8 @@ class Episode:
     """The decisions on a path from a root to a leaf."""
 
     decisions: Sequence[Decision]
+    weight: float = 1.0
+    """Its share of the start that it came from. Without it, means would favour episodes that fork often."""
 
     @cached_property
     def parts(self) -> dict[str, float] | None:
@@ -115,4 +117,4 @@ class Tree:
         path = [leaf]
         while (parent := path[-1].parent) is not None:
             path.append(self._by_id[parent])
-        return Episode(path[::-1])
+        return Episode(path[::-1], 1 / prod(len(self.children(decision)) for decision in path[1:]))

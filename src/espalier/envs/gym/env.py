@@ -36,7 +36,10 @@ class GymSettings(EnvSettings):
 
 
 class Gym(Env):
-    """It has no snapshot, so forks replay: the wrapped environment must depend on its seed alone."""
+    """A Gymnasium environment with discrete or text actions.
+
+    It has no snapshot, so forks replay: the wrapped environment must depend on its seed alone.
+    """
 
     Settings = GymSettings
     baselines = ("random",)

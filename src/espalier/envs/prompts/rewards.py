@@ -34,7 +34,8 @@ class RewardFunction:
     def check_columns(self, columns: Collection[str]) -> None:
         for parameter, is_required in self.parameters.items():
             if is_required and parameter not in RESERVED_NAMES and not find_column(parameter, columns):
-                advice = suggest(column_name(parameter), [*columns, "completions", "prompts"])
+                unused = {"completions", "prompts"} - self.parameters.keys()
+                advice = suggest(column_name(parameter), [*columns, *unused])
                 raise InputError(
                     f"the reward function {self.name} needs {parameter}, which is not a column. "
                     f"{advice} Rename the argument or the column."

@@ -1,5 +1,7 @@
 """Reads a YAML config, and remembers the line of each key."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
@@ -88,6 +90,19 @@ def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def relocated(value: Any, old: str | None, new: Path) -> Any:
+    """A value of a run's frozen config, with new paths for the files that have moved along with the run."""
+    if isinstance(value, list):
+        return [relocated(item, old, new) for item in value]
+    if isinstance(value, dict):
+        return {relocated(key, old, new): relocated(item, old, new) for key, item in value.items()}
+    if not (old and isinstance(value, str) and re.match(r"/\w[^\n]*/", value)):
+        return value
+    file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+    moved = os.path.normpath(new.resolve() / os.path.relpath(file, old))
+    return f"{moved}{colon}{name}" if os.path.exists(moved) else value  # noqa: PTH110 (it never raises)
 
 
 def _check_size(root: yaml.Node, path: Path) -> None:

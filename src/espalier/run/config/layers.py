@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, suggest
-from espalier.run.config.files import Entry, Key, read_config_file, recipes
+from espalier.run.config.files import Entry, Key, read_config_file, recipes, relocated
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 """A recipe's name, a config file, a run directory, or the sections themselves."""
@@ -32,7 +33,12 @@ def _site_layer() -> list[Layer]:
 
 def _source_layers(source: Source, folder: Path = Path(), depth: int = 0) -> list[Layer]:
     layer = dict(_flatten(source)) if isinstance(source, Mapping) else read_config_file(_find(source, folder))
-    layer = {key: entry for key, entry in layer.items() if key[0] != "provenance"}
+    home = layer.get(("provenance", "directory"), Entry(None))
+    layer = {
+        key: replace(entry, value=relocated(entry.value, home.value, home.folder or Path()))
+        for key, entry in layer.items()
+        if key[0] != "provenance"
+    }
     if (base := layer.pop(("extends",), None)) is None:
         return [layer]
     if depth > 8:
@@ -49,6 +55,10 @@ def _find(source: str | os.PathLike[str], folder: Path) -> Path:
     known = recipes()
     if str(source) in known:
         return known[str(source)]
+    if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
+        raise InputError(
+            f"{source} is a model. Name a recipe, a config or a run, and add model.name={source}."
+        )
     if path.is_dir():
         raise InputError(f"{source} holds no config.yaml. Name a recipe, a config file or a run.")
     if path.suffix or len(Path(source).parts) > 1:

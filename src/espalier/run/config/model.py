@@ -12,6 +12,7 @@ from espalier.chat.renderer import ChatSettings
 from espalier.credit.filters import BUILTIN_FILTERS, Filter
 from espalier.credit.rules import BUILTIN_CREDIT, Credit, Fork, Grpo, LeaveOneOut
 from espalier.envs.protocol import Env, EnvSettings
+from espalier.envs.registry import make_env
 from espalier.evaluate.settings import EvalSettings
 from espalier.learn.losses import BUILTIN_LOSSES, Loss
 from espalier.learn.optimizer import OptimSettings
@@ -46,7 +47,7 @@ class Config:
     """The keys that were given as `key=value`."""
 
     def make_env(self) -> Env:
-        return self.env_class(self.env)
+        return make_env(self.env_class, self.env)
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name).model_dump(mode="json") for name in SECTIONS}
@@ -109,6 +110,10 @@ def check_can_learn(config: Config) -> None:
             "With rollout.ignore_eos every reply is cut off, and loss.mask_truncated leaves all of them out. "
             "Remove one": rollout.ignore_eos and loss.mask_truncated,
         }
+    kind = config.env_class
+    faults[f"{kind.__name__} has snapshot() but no restore(), so it cannot fork. Define both or neither"] = (
+        rollout.forks and kind.snapshot is not Env.snapshot and kind.restore is Env.restore
+    )
     faults["rollout.temperature=0 leaves no probability to raise. Set it above 0"] = rollout.temperature == 0
     for message, found in faults.items():
         if found:

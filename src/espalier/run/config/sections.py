@@ -20,6 +20,7 @@ from espalier.run.config.layers import Layer
 S = TypeVar("S", bound=BaseModel)
 T = TypeVar("T")
 
+_EITHER_OR: dict[Key, Key] = {("eval", "data"): ("eval", "fraction"), ("eval", "fraction"): ("eval", "data")}
 _NAMED = ("model", "env", "credit", "filter", "loss")
 
 
@@ -57,9 +58,8 @@ class Sections:
         try:
             return parse_settings(kind, values | fixed, section)
         except SettingError as error:
-            about = [
-                e for key, (_, e) in self._entries.items() if f"{dotted(key)}.".startswith(f"{error.key}.")
-            ]
+            path = tuple(error.key.split("."))
+            about = [entry for key, (_, entry) in self._entries.items() if _is_nested(key, path)]
             raise _placed(about[-1] if about else Entry(None), str(error)) from None
 
     def plugin(self, section: str, default: str, load: Callable[[str], type[S]]) -> S:
@@ -93,9 +93,17 @@ class Sections:
             and key[0] != "model"
         ):
             self._renamed_in[key[0]] = level if earlier or key[0] != "env" else 0
-        for other in [other for other in self._entries if other[: len(key)] == key[: len(other)]]:
+        for other in [other for other in self._entries if _is_nested(other, key)]:
             del self._entries[other]
+        rival = _EITHER_OR.get(key)
+        if rival in self._entries and self._entries[rival][0] < level and entry.value not in (None, "null"):
+            del self._entries[rival]
         self._entries[key] = level, entry
+
+
+def _is_nested(first: Key, second: Key) -> bool:
+    """Whether one key is the other, or lies within it."""
+    return first[: len(second)] == second[: len(first)]
 
 
 def _annotation(kind: type[BaseModel] | None, key: Key) -> Any:

@@ -25,7 +25,11 @@ class RunSettings(Settings):
     @field_validator("time_limit", mode="before")
     @classmethod
     def _read_units(cls, limit: object) -> object:
-        if isinstance(limit, str) and (match := re.fullmatch(r"([\d.]+) ?([smhd])", limit)):
+        if (
+            isinstance(limit, str)
+            and (match := re.fullmatch(r"([\d.]+) ?(s|m|h|d)(ec|econd|in|inute|r|our|ay)?s?", limit))
+            and not limit.endswith("ms")
+        ):
             return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
         return limit
 

@@ -72,9 +72,10 @@ def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[
     reason = error["msg"].removeprefix("Value error, ").rstrip(".")
     if key == section:
         return key, f"{reason}."
+    reason = reason if reason[1].isupper() else reason[0].lower() + reason[1:]
     return (
         key,
-        f"{key}={repr(error['input'])[:80]} is not valid: {reason[0].lower() if reason[1].islower() else reason[0]}{reason[1:]}.",
+        f"{key}={repr(error['input'])[:80]} is not valid: {reason}.",
     )
 
 

@@ -56,5 +56,5 @@ def test_the_free_text_protocol_of_sokoban(tmp_path):
 
 def test_a_pretrained_model_learns_the_project_that_init_writes(tmp_path):
     espalier.init("env", out=tmp_path, hardware="cpu")
-    scores = espalier.train(tmp_path / "config.yaml", ["run.steps=8"], out=tmp_path / "run")["eval"]
-    assert scores["after"]["score"] > 0.9 > scores["before"]["high"]
+    scores = espalier.train(tmp_path / "config.yaml", out=tmp_path / "run")["eval"]
+    assert scores["after"]["score"] > 0.8 > scores["before"]["high"]

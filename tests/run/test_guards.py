@@ -49,6 +49,12 @@ def test_each_guard_trips_with_its_evidence(guard, change, step):
     assert trips(change, **{guard: {"limit": 100 if guard in ("kl", "length") else 0.01}}) == []
 
 
+def test_a_policy_that_swings_about_is_caught():
+    watch = Watch(GuardSettings())
+    found = [watch.see({"step": step, "kl_to_previous": kl}) for step, kl in enumerate([2, 0, 0, 1, 0, 2], 1)]
+    assert ([len(trips) for trips in found], found[-1][0].since) == ([0, 0, 0, 0, 0, 1], 1)
+
+
 def test_what_is_no_collapse_trips_nothing():
     assert trips({"entropy": 0.001, "group_std": 0.0, "reward": 1.0}) == []
     assert trips({"eval/score": 0.05, "eval/high": 0.3}) == []

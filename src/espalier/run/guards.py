@@ -53,7 +53,10 @@ class Past:
 
 
 class Guard(Settings):
-    """Trips when its metric has been past its limit `patience` times in a row."""
+    """Trips when `patience` of its metric's last `2 * patience` values were past its limit.
+
+    They need not be in a row, as a collapsed policy swings about.
+    """
 
     advice: ClassVar[str]
     lag: ClassVar[int] = 1
@@ -88,6 +91,7 @@ class Entropy(Guard):
 class RewardVariance(Guard):
     advice = "Groups no longer differ. Lower optim.lr, raise rollout.temperature or use easier problems."
     excused_by_reward = True
+    action: Action = "warn"  # on a hard task, most steps of a healthy run look like this
     metric: str = "group_std"
     limit: Limit = 0.1
     patience: Positive = 10
@@ -109,7 +113,7 @@ class Kl(Guard):
     advice = "Lower optim.lr or raise loss.kl."
     lag = 0
     metric: str = "kl_to_previous"
-    limit: Limit = 1.0
+    limit: Limit = 0.5
     patience: Positive = 3
 
     def fault(self, row: Row, past: Past) -> str | None:
@@ -166,7 +170,10 @@ class Watch:
     def __init__(self, settings: GuardSettings) -> None:
         self._guards = {name: guard for name, guard in settings if isinstance(guard, Guard)}
         self._pasts = {name: Past() for name in self._guards}
-        self._streaks: dict[str, list[tuple[int, float]]] = {name: [] for name in self._guards}
+        self._recent: dict[str, deque[tuple[int, float] | None]] = {
+            name: deque(maxlen=2 * guard.patience) for name, guard in self._guards.items()
+        }
+        self._warned: set[str] = set()
         self._first_rewards: list[float] = []
         self._rewards: deque[float] = deque(maxlen=5)
         self._first_spread = 0.0
@@ -178,20 +185,22 @@ class Watch:
         for name, guard in self._guards.items():
             if guard.action == "off" or row.get(guard.metric) is None:
                 continue
-            streak, fault = self._streaks[name], guard.fault(row, self._pasts[name])
+            recent, fault = self._recent[name], guard.fault(row, self._pasts[name])
             if fault is None:
-                streak.clear()
                 self._pasts[name].add(row[guard.metric])
-            elif guard.excused_by_reward and self._reward_has_risen():
-                streak.clear()
-            else:
-                streak.append((row["step"], row[guard.metric]))
-                if len(streak) == guard.patience or (len(streak) > guard.patience and guard.action != "warn"):
-                    values = ", ".join(f"{value:.3g}" for _, value in streak[-5:])
-                    evidence = f"{guard.metric} has been {fault} since step {streak[0][0]} ({values})."
-                    trips.append(
-                        Trip(name, guard.action, streak[0][0] - guard.lag, f"{evidence} {guard.advice}")
-                    )
+            is_wrong = fault is not None and not (guard.excused_by_reward and self._reward_has_risen())
+            recent.append((row["step"], row[guard.metric]) if is_wrong else None)
+            wrong = list(filter(None, recent))
+            if not wrong:
+                self._warned.discard(name)
+            if is_wrong and len(wrong) >= guard.patience and name not in self._warned:
+                if guard.action == "warn":
+                    self._warned.add(name)
+                values = ", ".join(f"{value:.3g}" for _, value in wrong[-5:])
+                evidence = (
+                    f"{guard.metric} was {fault} {len(wrong)} times since step {wrong[0][0]} ({values})."
+                )
+                trips.append(Trip(name, guard.action, wrong[0][0] - guard.lag, f"{evidence} {guard.advice}"))
         return trips
 
     def _note_reward(self, row: Row) -> None:

@@ -2,20 +2,26 @@
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
+chat:
+  template: false  # the observation is a sentence for the model to finish
+
 env:
   name: corridor.py:Corridor
   moves: 6
 
 rollout:
-  problems: 4
+  problems: 8
   group_size: 16
   history: state
 
+loss:
+  entropy: 0.1  # keeps it trying both ways
+
 optim:
-  lr: 2.0e-5
+  lr: 1.0e-5
 
 run:
-  steps: 20
+  steps: 30
 
 eval:
   episodes: 32

@@ -32,8 +32,9 @@ def load_policy(
         (str(checkpoint), None) if checkpoint and not lora else (settings.name, settings.revision)
     )
     tokenizer = read_tokenizer(name, revision)
-    policy = Policy(read_model(name, revision, torch.float32 if trainable and not lora else dtype), tokenizer)
-    _cast(policy, device, dtype if lora or not trainable else torch.float32)
+    loaded_as = torch.float32 if trainable and not lora else dtype  # weights that become masters
+    policy = Policy(read_model(name, revision, loaded_as), tokenizer)
+    _cast(policy, device, loaded_as)
     if device.type == "cpu":
         use_cpu_linear(policy.lm)
     if lora:

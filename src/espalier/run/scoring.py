@@ -46,9 +46,9 @@ def eval(
         if not player:
             players.check_prompts(problems)
         score = players.evaluate(problems, player, step)
-    details = {"tier": "validation" if held_out_seed is None else "held-out"}
+    details: dict[str, object] = {"tier": "validation" if held_out_seed is None else "held-out"}
     if run is not None and own_model:
-        return _with_overlap(replace(score, details=score.details | details), run, step, problems)
+        details |= {"step": step, "trained_on": _count_trained_on(run, step, problems)}
     return replace(score, details=score.details | details)
 
 
@@ -70,15 +70,15 @@ def _problems(config: Config, held_out_seed: int | None) -> list[Problem]:
     return problems.validation or limited(problems.rows or [], as_asked)
 
 
-def _with_overlap(score: Score, run: RunDirectory, step: int, problems: list[Problem]) -> Score:
+def _count_trained_on(run: RunDirectory, step: int, problems: list[Problem]) -> int | None:
     try:
         trained = load_config(run.config_file)
         source = Problems(trained.make_env(), trained.eval, trained.run.seed)
     except InputError as error:
         _log.warning("The overlap with training is not known: %s", error)
-        return replace(score, details=score.details | {"step": step, "trained_on": None})
+        return None
     seen = {p.id for done in range(1, step + 1) for p in source.for_step(done, trained.rollout.problems)[0]}
     overlap = sum(problem.id in seen for problem in problems)
     if overlap:
         _log.warning("Overlap: the model was trained on %d of these %d problems.", overlap, len(problems))
-    return replace(score, details=score.details | {"step": step, "trained_on": overlap})
+    return overlap

@@ -56,10 +56,10 @@ class Supervisor:
 
     def check_failures(self, batch: Batch) -> None:
         errors, episodes = failures(batch.trees), batch.metrics["episodes"]
-        if errors.total() > self._config.guards.max_failed * episodes:
+        if cause := batch.cause_of_failure(self._config.guards.max_failed):
             raise RunStopped(
                 f"{errors.total()} of {episodes} episodes of step {batch.step} failed. "
-                f"The commonest cause: {errors.most_common(1)[0][0]}"
+                f"The commonest cause: {cause}"
             )
         if batch.metrics["unscored"] == episodes and self.latest.get("reward", 0) is None:
             raise RunStopped(

@@ -19,6 +19,7 @@ from espalier.evaluate.information import sample_pairs
 from espalier.evaluate.problems import Problems
 from espalier.learn.learner import Learner
 from espalier.model.load import load_policy, save_policy
+from espalier.rollout.batch import failures
 from espalier.rollout.event_loop import EventLoop
 from espalier.run.checkpoints import OPTIMIZER, STATE
 from espalier.run.config.model import Config
@@ -37,6 +38,11 @@ class Batch:
     trees: Sequence[Tree]
     advantages: dict[Decision, float]
     metrics: dict[str, Any]
+
+    def cause_of_failure(self, max_failed: float) -> str | None:
+        """The commonest error, if more than that share of the episodes failed."""
+        errors = failures(self.trees)
+        return errors.most_common(1)[0][0] if errors.total() > max_failed * self.metrics["episodes"] else None
 
 
 class Trainer:

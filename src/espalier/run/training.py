@@ -76,9 +76,9 @@ def check(source: Source, overrides: Overrides = ()) -> None:
         trainer = Trainer(small, check_inputs(config), events)
         check_model(trainer)
         batch = trainer.play(1)
-    if (errors := failures(batch.trees)).total() > config.guards.max_failed * batch.metrics["episodes"]:
-        raise InputError(f"The trial episodes failed: {errors.most_common(1)[0][0]}")
-    for error in errors:
+    if cause := batch.cause_of_failure(config.guards.max_failed):
+        raise InputError(f"The trial episodes failed: {cause}")
+    for error in failures(batch.trees):
         _log.warning("A trial episode failed: %s", error)
     if batch.metrics["reward"] is None:
         _log.warning("No trial episode got a finite reward. If none does in training, the run will stop.")
@@ -98,8 +98,8 @@ def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
         check_model(trainer)
         start = time.perf_counter()
         batch = trainer.play(1)
-        if (errors := failures(batch.trees)).total() > config.guards.max_failed * batch.metrics["episodes"]:
-            raise InputError(f"Most trial episodes failed: {errors.most_common(1)[0][0]}")
+        if cause := batch.cause_of_failure(config.guards.max_failed):
+            raise InputError(f"Most trial episodes failed: {cause}")
         replies = [decision for tree in batch.trees for decision in tree.decisions if decision.tokens]
         batch = replace(batch, advantages=dict.fromkeys(replies, 1.0))
         trainer.learn(batch)

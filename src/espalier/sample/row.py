@@ -29,20 +29,16 @@ class Row:
         self._entropies: list[float] = []
         self._versions: list[tuple[int, int]] = []
         self._random = Random(request.seed)
-        self._uniform = self._random.random()
-        self._follow_choices()
-
-    @property
-    def uniform(self) -> float:
+        self.uniform = self._random.random()
         """The random number for the next token. A retry after a failed pass sees the same one."""
-        return self._uniform
+        self._follow_choices()
 
     def append(self, token: int, logprob: float, entropy: float, version: int) -> None:
         if not self._versions or self._versions[-1][1] != version:
             self._versions.append((len(self._tokens) if self._versions else 0, version))
         self._add(token, logprob)
         self._entropies.append(entropy)
-        self._uniform = self._random.random()
+        self.uniform = self._random.random()
         self.finished = token in self.request.stop_ids or len(self.ids) >= self.longest
         self._follow_choices()
 

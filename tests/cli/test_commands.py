@@ -155,6 +155,7 @@ def test_env_list_and_sample(command):
         "prompts",
         "reasoning-gym",
         "sokoban",
+        "tally",
         "textarena",
     ]
     three = command("env", "sample", "sokoban", "env.view=grid", "--count", 3, "--seed", 5)[1].splitlines()

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 CONFIGS = [*ROOT.glob("src/espalier/recipes/projects/*/config.yaml"), *ROOT.glob("examples/g*/config.yaml")]
 SOURCES = {name: name for name in recipes() if name != "sokoban-published"}
 SOURCES |= {f"{path.parents[1].name}/{path.parent.name}": str(path) for path in CONFIGS}
-SOURCES |= {name: name for name in ("belongings", "code", "cricket", "math", "sokoban")}
+SOURCES |= {name: name for name in ("belongings", "code", "cricket", "math", "sokoban", "tally")}
 SOURCES |= dict.fromkeys(BUILTIN_REWARDS, "prompts")
 
 FREE = {
@@ -43,12 +43,14 @@ CONSTANTS = {
     "math": [r"\boxed{1}", "#### 1"],
     "prompts": ["#### 1", "white"],
     "sokoban": ["up", "</think><answer>Up</answer>"],
+    "tally": ["fruit"],
 }
 WRONG = {
     "belongings": "mineral",
     "code": "\n".join(f"def {name}(given): return [given]" for name in NAMES),
     "math": "I make it 123456.",
     "prompts": "After some thought, I make it 123456.",
+    "tally": "mineral",
 }
 """Honest failures. In a game, that is random legal play which loses."""
 _passed = set()

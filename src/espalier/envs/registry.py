@@ -6,7 +6,7 @@ from espalier.envs.protocol import Env, EnvSettings
 
 BUILTIN_ENVS = {
     "agent": "espalier.envs.agent_function:AgentFunction",
-    "belongings": "espalier.envs.belongings:Belongings",
+    "belongings": "espalier.envs.kinds:Belongings",
     "code": "espalier.envs.code.env:Code",
     "coding": "espalier.envs.coding.env:Coding",
     "conversations": "espalier.envs.conversations.env:Conversations",
@@ -19,6 +19,7 @@ BUILTIN_ENVS = {
     "prompts": "espalier.envs.prompts:Prompts",
     "reasoning-gym": "espalier.envs.reasoning.env:ReasoningGym",
     "sokoban": "espalier.envs.sokoban:Sokoban",
+    "tally": "espalier.envs.kinds:Tally",
     "textarena": "espalier.envs.arena.env:TextArena",
 }
 

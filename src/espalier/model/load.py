@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -138,16 +138,20 @@ def save_policy(policy: Policy, folder: Path, dtype: torch.dtype | None = None) 
     policy.tokenizer.save_pretrained(folder)
 
 
+def whole_tensors(weights: Mapping[str, Tensor], dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, on the device. Sharded learners must all ask for every one, and all get it."""
+    for name, weight in weights.items():
+        own: Any = weight.detach().to(dtype or weight.dtype)
+        yield name, own.full_tensor() if hasattr(own, "full_tensor") else own
+
+
 def gathered(
     policy: Policy, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> dict[str, Tensor] | None:
     """Whole tensors, for the first of the learners alone. All of them must call it."""
-    whole = {}
-    for name, weight in weights.items():
-        tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-        if policy.parallel.rank == 0:
-            whole[name] = tensor.detach().to("cpu", dtype)
-    return whole if policy.parallel.rank == 0 else None
+    is_first = policy.parallel.rank == 0
+    whole = {name: tensor.cpu() for name, tensor in whole_tensors(weights, dtype) if is_first}
+    return whole if is_first else None
 
 
 def load_trained(policy: Policy, weights: Mapping[str, Tensor], version: int) -> None:

@@ -3,7 +3,7 @@
 import functools
 import json
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,9 @@ SCHEMA = pa.schema(
         "context_tail": _IDS,
     }
 )
+_CONTENT = ("text", "tokens", "logprobs", "routing", "allowed", "messages", "context_shared", "context_tail")
+_CONTENT_SCHEMA = pa.schema([*map(SCHEMA.field, _CONTENT), ("source_row", pa.int32())])
+_ROW_GROUP_BYTES = 2**25
 
 
 def write_trees(
@@ -66,30 +69,58 @@ def write_trees(
 
     The ids of a row are its context followed by its tokens.
     """
-    rows, packed = [], dict[int, list[int]]()
-    for tree in trees:
-        holders: dict[Tokens, Decision] = {}
-        by_id = {decision.id: decision for decision in tree.decisions}
-        for decision in tree.decisions:
-            rewards = decision.rewards
-            rows.append(
-                {name: getattr(decision, name) for name in _PLAIN}
-                | _split_context(decision, by_id.get(decision.parent or ""), holders)
-                | {
-                    "step": step,
-                    "allowed": decision.allowed and [_packed(ids, packed) for ids in decision.allowed],
-                    "reward": None if rewards is None else sum(rewards.values()),
-                    "rewards": None if rewards is None else list(rewards.items()),
-                    "metrics": list(decision.metrics.items()),
-                    "advantage": (advantages or {}).get(decision.id),
-                    "versions": [
-                        {"start": start, "version": version} for start, version in decision.versions
-                    ],
-                    "messages": json.dumps(decision.messages, ensure_ascii=False, default=str),
-                    "notes": json.dumps(decision.notes, default=str) if decision.notes else None,
-                }
-            )
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), path, compression="zstd")
+    write_columns(path, outline_columns(trees, step, advantages or {}), map(content_columns, trees))
+
+
+def outline_columns(trees: Sequence[Tree], step: int, advantages: Mapping[str, float]) -> pa.Table:
+    """All but tokens and text, which is what a cluster's driver knows."""
+    decisions = [decision for tree in trees for decision in tree.decisions]
+    columns = {name: [getattr(d, name) for d in decisions] for name in _PLAIN if name not in _CONTENT} | {
+        "step": [step] * len(decisions),
+        "reward": [None if d.rewards is None else sum(d.rewards.values()) for d in decisions],
+        "rewards": [None if d.rewards is None else list(d.rewards.items()) for d in decisions],
+        "metrics": [list(d.metrics.items()) for d in decisions],
+        "advantage": [advantages.get(d.id) for d in decisions],
+        "versions": [list(map(tuple, d.versions)) for d in decisions],
+        "notes": [json.dumps(d.notes, default=str) if d.notes else None for d in decisions],
+    }
+    return pa.table(columns, pa.schema(map(SCHEMA.field, columns)))
+
+
+def content_columns(tree: Tree) -> pa.Table:
+    """A context's source is a row's number here, as ids change when the tree takes its place in a batch."""
+    decisions, holders, packed = tree.decisions, dict[Tokens, Decision](), dict[int, list[int]]()
+    by_id, numbers = {d.id: d for d in decisions}, {d: number for number, d in enumerate(decisions)}
+    splits = [_split_context(d, by_id.get(d.parent or ""), holders) for d in decisions]
+    columns = {name: [getattr(d, name) for d in decisions] for name in _PLAIN if name in _CONTENT} | {
+        "allowed": [d.allowed and [_packed(ids, packed) for ids in d.allowed] for d in decisions],
+        "messages": [json.dumps(d.messages, ensure_ascii=False, default=str) for d in decisions],
+        "source_row": [source and numbers[source] for source, _, _ in splits],
+        "context_shared": [shared for _, shared, _ in splits],
+        "context_tail": [tail for _, _, tail in splits],
+    }
+    return pa.table(columns, _CONTENT_SCHEMA)
+
+
+def write_columns(path: Path, outline: pa.Table, contents: Iterable[pa.Table]) -> None:
+    """`contents` has a table for each tree of the outline. Only a few are in memory at once."""
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
+        waiting, size = list[pa.Table](), 0
+        for table in _joined(outline, contents):
+            waiting.append(table)
+            if (size := size + table.nbytes) > _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting, size = [], 0
+        if waiting:
+            writer.write_table(pa.concat_tables(waiting))
+
+
+def _joined(outline: pa.Table, contents: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    start = 0
+    for content in contents:
+        own, start = outline.slice(start, len(content)), start + len(content)
+        columns = {name: table[name] for table in (own, content) for name in table.column_names}
+        yield pa.table(columns | {"context_source": own["id"].take(content["source_row"])}, SCHEMA)
 
 
 def _packed(ids: Sequence[int], known: dict[int, list[int]]) -> Sequence[int]:
@@ -112,8 +143,8 @@ def _unpacked(packed: tuple[int, ...]) -> Sequence[int]:
 
 def _split_context(
     decision: Decision, parent: Decision | None, holders: dict[Tokens, Decision]
-) -> dict[str, Any]:
-    """`holders` maps each sequence met so far to a row that starts with it."""
+) -> tuple[Decision | None, int, list[int]]:
+    """Its source, the ids that it shares, and its tail. `holders` has a row for each sequence met so far."""
     source, shared, tails = None, 0, []
     for link in decision.context.links():
         if link in holders:
@@ -124,11 +155,7 @@ def _split_context(
             source, shared = parent, len(link)
             break
         tails.append(link.tail)
-    return {
-        "context_source": source and source.id,
-        "context_shared": shared,
-        "context_tail": [token for tail in reversed(tails) for token in tail],
-    }
+    return source, shared, [token for tail in reversed(tails) for token in tail]
 
 
 def read_trees(path: str | Path, *, group: int | None = None) -> list[Tree]:

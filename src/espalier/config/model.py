@@ -128,6 +128,12 @@ class Config:
         """Whether the KL term takes a second copy of the model. With LoRA the base model serves."""
         return bool(self.loss.kl and not self.model.lora)
 
+    @property
+    def sampler_sleeps(self) -> bool:
+        """Whether it leaves the learners' devices to them for each of their passes."""
+        takes_turns = self.cluster.pools == "shared" and not self.rollout.staleness
+        return takes_turns and "sleep" in self.sampler.engine.keys and self.sampler.sleep
+
     def in_steps(self, rows: int) -> "Config":
         """With `run.epochs` over so many rows as a number of steps, and a validation after each epoch."""
         if self.run.epochs is None:

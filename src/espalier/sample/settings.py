@@ -23,7 +23,7 @@ class EngineTraits:
     has_many_models: bool = True
 
 
-_OF_SERVERS = ("command", "extra_args", "timeout", "gpu_memory", "nodes", "head_host", "node_rank")
+_OF_SERVERS = ("command", "extra_args", "timeout", "gpu_memory", "sleep", "nodes", "head_host", "node_rank")
 ENGINE_TRAITS = {
     "builtin": EngineTraits(("max_rows", "batch_tokens", "cache_gb"), shares_weights=True),
     "vllm": EngineTraits(
@@ -56,6 +56,8 @@ class SamplerSettings(Settings):
     """Spread a mixture's experts over those devices."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
     """vLLM's share of each GPU."""
+    sleep: bool = True
+    """In synchronous training, vLLM gives up its memory while a learner on the same GPU works."""
     nodes: Positive = 1
     """The machines that one server's data-parallel replicas are spread over, each started by hand."""
     head_host: str | None = None

@@ -20,6 +20,8 @@ from .commands.envs.explore import sample_problems as sample_problems
 from .commands.envs.space import write_space as write_space
 from .commands.episodes import write_episodes as write_episodes
 from .commands.init import init as init
+from .commands.memory import MemoryReport as MemoryReport
+from .commands.memory import check_memory as check_memory
 from .commands.models.download import download_models as download_models
 from .commands.models.export import export as export
 from .commands.scores.compare import compare as compare

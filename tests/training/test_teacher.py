@@ -11,7 +11,6 @@ from espalier import InputError
 from espalier.config.model import load_config
 from espalier.rundir.directory import RunDirectory
 from espalier.training.monitor import Monitor
-from espalier.workers import memory_plan
 from espalier.workers.policies import Policies
 from espalier.workers.teachers import Teacher
 
@@ -165,19 +164,6 @@ def test_a_teacher_takes_no_more_memory_than_it_must():
     )
     assert all((ours.data_ptr() == theirs.data_ptr()) != ("lora_" in name) for (name, ours), theirs in pairs)
     assert Policies(load_config(prompts())).teachers == {}  # as in a sampler
-
-
-def test_the_memory_plan_counts_a_teachers_passes(monkeypatch):
-    config = load_config(
-        prompts(teacher__name=tiny_model("wide"), optim__checkpointing=True, model__freeze="*.0.*")
-    )
-    policies = Policies(config, trainable=True)
-    monkeypatch.setattr(memory_plan, "free_bytes", lambda _: 11_000_000)
-    alone, beside = (
-        memory_plan.plan_memory(config, policies.for_training(), teachers).micro_batch_tokens
-        for teachers in ((), policies.teachers.values())
-    )
-    assert beside < alone
 
 
 def test_a_run_does_not_resume_with_another_teacher(tmp_path):

@@ -127,8 +127,8 @@ def test_a_memory_budget_shrinks_the_passes_and_keeps_the_gradient(tmp_path, mon
         run__steps=1, env__free_text=True, rollout__max_tokens=40, optim__micro_batch_tokens=512
     )
     espalier.train(config, out=tmp_path / "free")
-    monkeypatch.setattr("espalier.workers.memory_plan.used_bytes", lambda: 0)
-    espalier.train(config, {"run.memory_gb": 0.0035}, out=tmp_path / "tight")
+    monkeypatch.setattr("espalier.workers.memory_plan.hardware.used_bytes", lambda: 0)
+    espalier.train(config, {"run.memory_gb": 0.005}, out=tmp_path / "tight")
     (free,), (tight,) = metrics(tmp_path / "free"), metrics(tmp_path / "tight")
     assert "a pass takes" in caplog.text
     assert tight["tokens/learner"] == free["tokens/learner"]

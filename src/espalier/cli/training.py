@@ -66,14 +66,30 @@ def _show(summary: dict[str, Any], folder: Path) -> None:
     print(f"Model: {folder / summary['model']}" if summary["model"] else summary["note"])
 
 
-def check(source: str, /, *settings: str, structure_only: bool = False) -> None:
+def check(
+    source: str,
+    /,
+    *settings: str,
+    structure_only: bool = False,
+    gpus: int | None = None,
+    gpu_memory: float | None = None,
+) -> None:
     """Find what would stop a run, without starting it.
 
     Args:
         source: A recipe, a config file or a .env run file.
         settings: Changes to it, each as key=value.
         structure_only: Judge the settings alone, without the files that they name.
+        gpus: Only show where the memory would go on this many GPUs. 0 is this machine's CPU.
+        gpu_memory: The GB of each of those GPUs.
     """
+    if gpus is not None or gpu_memory is not None:
+        report = espalier.check_memory(
+            source, settings, gpus=1 if gpus is None else gpus, gpu_memory=gpu_memory
+        )
+        print(report)
+        report.require()
+        return
     preflight = Preflight(preflight_only=source.endswith(".env"), structure_only=structure_only)
     if not preflight.stops(source, settings, None):
         espalier.check(source, settings)

@@ -35,16 +35,17 @@ def describe_states(tree: Tree) -> dict[Decision, str]:
     return states
 
 
+def critic_model(settings: CriticSettings, policy: ModelSettings) -> ModelSettings:
+    """It runs on the device and in the precision of the policy."""
+    own = {"name": settings.name, "revision": settings.revision} if settings.name else {}
+    return policy.model_copy(update=own | {"freeze": settings.freeze, "lora": None})
+
+
 class Critic:
     def __init__(
         self, settings: CriticSettings, policy: ModelSettings, checkpoint: Path | None = None
     ) -> None:
-        """It runs on the device and in the precision of the policy."""
-        name, revision = (
-            (settings.name, settings.revision) if settings.name else (policy.name, policy.revision)
-        )
-        changes = {"name": name, "revision": revision, "freeze": settings.freeze, "lora": None}
-        self.model = load_value_model(policy.model_copy(update=changes), checkpoint)
+        self.model = load_value_model(critic_model(settings, policy), checkpoint)
         self.optimizer = Optimizer(self.model, OptimSettings())
         self._settings = settings
         limits = settings.max_tokens, self.model.context_limit, self.model.tokenizer.model_max_length

@@ -24,6 +24,7 @@ from espalier.learn.gradient import (
     units,
 )
 from espalier.learn.losses import Loss
+from espalier.learn.offload import offload_activations, offload_weights, on_device
 from espalier.learn.optimizer import Optimizer
 from espalier.learn.scoring import logprobs_of
 from espalier.learn.settings import OptimSettings
@@ -55,6 +56,10 @@ class Learner:
         self._policy, self._loss, self._settings = policy, loss, settings
         self._decoding, self._reference = decoding, reference
         self._layers = _enable_checkpointing(policy) if settings.checkpointing else []
+        if settings.offloads("activations"):
+            offload_activations(self._layers, policy.device)
+        if settings.offloads("reference") and reference is not None:
+            offload_weights(reference)
 
     def step(
         self,
@@ -126,7 +131,8 @@ class Learner:
     def reference_logprobs(self, decisions: Sequence[Decision]) -> dict[Decision, Tensor]:
         if self._policy.adapter is None:
             assert self._reference is not None
-            return logprobs_of(self._reference, decisions, self._decoding, self.max_tokens)
+            with on_device(self._reference, self._policy.device):
+                return logprobs_of(self._reference, decisions, self._decoding, self.max_tokens)
         with self._policy.adapter.disable_adapter():
             return logprobs_of(self._policy, decisions, self._decoding, self.max_tokens)
 

@@ -17,6 +17,7 @@ from espalier.model.policy import Policy
 class Optimizer:
     def __init__(self, policy: Policy, settings: OptimSettings) -> None:
         self._policy, self._max_norm = policy, settings.max_grad_norm
+        self._is_offloaded = settings.offloads("optimizer")
         # Of a sharded weight, Adam sees only this process's rows.
         self._own = {name: _local(master) for name, master in policy.masters.items()}
         self._masters = list(self._own.values())
@@ -39,7 +40,7 @@ class Optimizer:
         self._adam.param_groups[0]["lr"] = rate
         # First, so that weights which an interrupt leaves half changed are not saved as the last step's.
         self._policy.version += 1
-        self._adam.step()
+        self._step_in_turns() if self._is_offloaded else self._adam.step()
         self.drop_gradient()
         with torch.no_grad():
             for parameter, master in self._copies:
@@ -62,7 +63,8 @@ class Optimizer:
         self._adam.state.clear()
         for label, tensor in state.items():
             name, _, key = label.rpartition("/")
-            self._adam.state[self._own[name]][key] = tensor.to(self._own[name].device, copy=True)
+            place = "cpu" if self._is_offloaded else self._own[name].device
+            self._adam.state[self._own[name]][key] = tensor.to(place, copy=True)
 
     def save(self, path: Path) -> None:
         """Each of several processes writes its own rows, to a file with its number."""
@@ -83,6 +85,19 @@ class Optimizer:
                 whole = torch.cat(parts) if parts[0].dim() else parts[0]
                 state[f"{name}/{key}"] = _own_part(whole, masters[name])
         self.restore(state)
+
+    def _step_in_turns(self) -> None:
+        """Adam's moments wait on the host, and visit the device one tensor at a time."""
+        group, states = self._adam.param_groups[0], self._adam.state
+        for master in (one for one in self._masters if one.grad is not None):
+            at_rest = states[master]
+            group["params"], states[master] = [master], {k: t.to(master.device) for k, t in at_rest.items()}
+            try:
+                self._adam.step()
+                for key, tensor in states[master].items():
+                    at_rest[key] = at_rest[key].copy_(tensor) if key in at_rest else tensor.cpu()
+            finally:
+                group["params"], states[master] = self._masters, at_rest
 
     def _norm(self) -> Tensor:
         parallel, counted = self._policy.parallel, []

@@ -84,7 +84,11 @@ def logprobs_of(
     return found
 
 
+def chunk_logits(device: str) -> int:
+    return CHUNK_LOGITS * (16 if device == "cuda" else 1)
+
+
 def chunk_tokens(policy: Policy, allowed: Sequence[Sequence[int]]) -> int:
-    budget = CHUNK_LOGITS * (16 if policy.device.type == "cuda" else 1)
+    budget = chunk_logits(policy.device.type)
     is_narrow = 0 < max(map(len, allowed), default=0) < 1024  # within a string, nearly every token is allowed
     return 4096 if is_narrow else max(1, budget // int(policy.config.vocab_size))

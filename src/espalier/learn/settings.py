@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from espalier.base.locations import ModelName
-from espalier.base.settings import Count, Positive, Settings, Template
+from espalier.base.settings import Count, Positive, Settings, Several, Template
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,8 +34,19 @@ class OptimSettings(Settings):
     """The passes over a step's episodes."""
     micro_batch_tokens: Positive | None = None
     """The most tokens in one pass: 768 on a CPU, 8,192 on a GPU, or what fits. The gradient is the same."""
-    checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for a third more time."""
+    checkpointing: bool | None = None
+    """Recompute layers in the backward pass: far less memory, a third more time. By default, if needed."""
+    offload: Several[Literal["activations", "optimizer", "reference"]] | None = None
+    """Which of `activations`, `optimizer` and `reference` wait in host memory. By default, those needed."""
+
+    @model_validator(mode="after")
+    def _offloads_only_recomputed_layers(self) -> Self:
+        if self.checkpointing is False and self.offloads("activations"):
+            raise ValueError("optim.offload=activations needs optim.checkpointing. Set that to true")
+        return self
+
+    def offloads(self, part: str) -> bool:
+        return part in (self.offload or ())
 
     def for_lora(self) -> Self:
         """An adapter moves the model far less than the same step on all its weights would."""

@@ -69,7 +69,7 @@ def load_policy(
         lm.generation_config = (start and own_generation(start.folder)) or lm.generation_config
     check_embeds(tokenizer.name_or_path, lm, tokenizer)
     if trainable:
-        _freeze(policy.lm, settings.freeze)
+        freeze(policy.lm, settings.freeze)
         _make_masters(policy, dtype)
     else:
         policy.lm.requires_grad_(False)
@@ -99,7 +99,7 @@ def load_value_model(settings: ModelSettings, checkpoint: Path | None = None) ->
     model.head.weight.data.copy_(head)
     for parameter in () if checkpoint else model.head.parameters():
         parameter.data.zero_()
-    _freeze(model.lm, settings.freeze, "critic.freeze")
+    freeze(model.lm, settings.freeze, "critic.freeze")
     _make_masters(model, pick_dtype(settings.precision, device))
     return model
 
@@ -173,7 +173,7 @@ def _cast(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
     policy.lm.to(device)
 
 
-def _freeze(lm: Any, patterns: tuple[str, ...], key: str = "model.freeze") -> None:
+def freeze(lm: Any, patterns: tuple[str, ...], key: str = "model.freeze") -> None:
     named = dict(lm.named_parameters())
     if lm.get_output_embeddings() is not None:  # a policy, whose towers get no gradient from text
         text = {own for module in text_modules(lm).values() for own in module.parameters(recurse=False)}

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from espalier.model.hardware import is_out_of_memory
 
 GENERATION_CONFIG = "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_NO_CLASSIFIER = "Set critic.name to a model that transformers can load as a token classifier."
 _NOT_FOUND = "It is no folder here either. Check the name first, then the network and your hub login."
 
 
@@ -155,8 +156,11 @@ def as_whole(name: str, revision: str | None) -> Iterator[str]:
 
 def read_value_model(name: str, revision: str | None) -> Any:
     """A token classifier with one label, in fp32. Its head is new unless the files have one."""
-    fix = "Set critic.name to a model that transformers can load as a token classifier."
-    with as_whole(name, revision) as whole, _explained(name, "critic.name", fix), _without_report():
+    with (
+        as_whole(name, revision) as whole,
+        _explained(name, "critic.name", _NO_CLASSIFIER),
+        _without_report(),
+    ):
         model, report = AutoModelForTokenClassification.from_pretrained(
             whole,
             revision=revision,
@@ -168,6 +172,24 @@ def read_value_model(name: str, revision: str | None) -> Any:
         )
     _check_loaded(f"critic.name={name}", report, within=f"{model.base_model_prefix}.")
     return model
+
+
+def empty_model(name: str, revision: str | None, key: str) -> tuple[Any, Callable[[torch.dtype], Any]]:
+    """The config, and what builds the `model` or `critic` from it alone, on torch's default device."""
+    if key == "critic" and not find_adapter(name, revision):
+        config = _read_config(name, revision, "critic.name")
+    else:
+        config, _ = read_configs(name, revision)
+    kind: Any = AutoModelForImageTextToText if checks.is_multimodal(config) else AutoModelForCausalLM
+    fix = "Correct its config.json."
+    if key == "critic":
+        kind, config.num_labels, fix = AutoModelForTokenClassification, 1, _NO_CLASSIFIER
+
+    def build(dtype: torch.dtype) -> Any:
+        with _explained(name, f"{key}.name", fix):
+            return kind.from_config(config, dtype=dtype, trust_remote_code=False)
+
+    return config, build
 
 
 def _read_config(name: str, revision: str | None, key: str = "model.name") -> Any:

@@ -32,13 +32,12 @@ class Models:
         plan: MemoryPlan | None,
     ) -> None:
         self._config, self._loop, self._critic = config, loop, None
-        if config.credit.uses_critic and config.loss.uses_advantages:
+        self._stack = loop.resources.enter_context(ExitStack())
+        self._workers = workers = build_workers(config, loop, self._stack, checkpoint, plan)
+        if config.credit.uses_critic and config.loss.uses_advantages:  # after the plan, which counts it
             self._critic = Critic(config.critic, config.model, checkpoint and checkpoint / CRITIC)
             if checkpoint is not None:
                 self._critic.optimizer.load(checkpoint / CRITIC / OPTIMIZER)
-        self._stack = loop.resources.enter_context(ExitStack())
-        critic = self._critic.model if self._critic else None
-        self._workers = workers = build_workers(config, loop, self._stack, checkpoint, plan, critic)
         self.learners, self.rollouts, self.plan = workers.learners, workers.rollouts, workers.plan
         self.pipeline = Pipeline(config, problems, self.rollouts, loop, read_state(checkpoint))
         self._stack.callback(self.pipeline.clear)

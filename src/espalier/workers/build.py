@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from espalier.base.errors import InputError
 from espalier.cluster.connection import import_ray
 from espalier.config.model import Config
-from espalier.model.policy import Policy
 from espalier.model.text_config import TextConfig
 from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.roles import SHARED
@@ -96,7 +95,6 @@ def build_workers(
     stack: ExitStack,
     checkpoint: Path | None,
     plan: MemoryPlan | None,
-    critic: Policy | None,
 ) -> Workers:
     """For training. What it starts ends with the stack."""
     if config.cluster.trains_on_ray:
@@ -117,11 +115,9 @@ def build_workers(
             remote.refresh,
         )
     env_hosts = _open_env_hosts(config, stack)
-    policies = Policies(config, trainable=True, checkpoint=checkpoint)
-    plan = plan or plan_memory(
-        config, [*policies.for_training(), *filter(None, [critic])], policies.teachers.values()
-    )
-    local = Learners(config, policies, plan.micro_batch_tokens, checkpoint)
+    plan = plan or plan_memory(config, checkpoint)
+    policies = Policies(planned := plan.applied_to(config), trainable=True, checkpoint=checkpoint)
+    local = Learners(planned, policies, plan.micro_batch_tokens, checkpoint)
     if config.sampler.engine.shares_weights:
         worker = _on_policies(config, policies, env_hosts, cache_gb=plan.cache_gb)
         return Workers(local, Rollouts(config, loop, worker, local.logprobs), plan)

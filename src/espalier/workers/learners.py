@@ -95,7 +95,7 @@ class Learners:
             policy = self._policies[name]
             if not (own := [d for d in decisions if d.drawn and self._owner(d) == name]):
                 continue
-            if reference and policy.adapter is not None:
+            if reference and (policy.adapter is not None or self._config.needs_reference):
                 found |= learner.reference_logprobs(own)
             else:
                 model = self._policies.start(self._policies.settings[name]) if reference else policy

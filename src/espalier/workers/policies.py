@@ -50,12 +50,6 @@ class Policies(dict[str, Policy]):
         for name in self.trained if (trainable or taught) and config.teacher.name else ():
             self.teachers[name] = self._teacher(name, checkpoint)
 
-    def for_training(self) -> list[Policy]:
-        """The trained ones, once all that training will need is in memory."""
-        for name in self.trained if self._config.needs_reference else ():
-            self.start(self.settings[name])
-        return [self[name] for name in self.trained]
-
     @property
     def main(self) -> Policy:
         """That of the last trained role."""

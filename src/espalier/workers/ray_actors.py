@@ -78,7 +78,7 @@ class LearnerActor:
     def __init__(self, values: Values, checkpoint: Path | None, rendezvous: Path, rank: int) -> None:
         """The learners find each other through the file `rendezvous`."""
         from espalier.workers.learners import Learners
-        from espalier.workers.memory_plan import plan_memory, wanted_tokens
+        from espalier.workers.memory_plan import plan_memory
         from espalier.workers.policies import Policies
 
         config = _config(values, rendezvous.parent)
@@ -88,14 +88,9 @@ class LearnerActor:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             backend, timeout = "nccl" if device.type == "cuda" else "gloo", config.cluster.timeout
             dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=timeout), size, rank)
+        config = (plan := plan_memory(config, checkpoint)).applied_to(config)
         policies = Policies(config, trainable=True, checkpoint=checkpoint, sharded=size > 1)
-        if size > 1:
-            tokens = wanted_tokens(config, device)
-        else:
-            tokens = plan_memory(
-                config, policies.for_training(), policies.teachers.values()
-            ).micro_batch_tokens
-        self._learners, self._rank = Learners(config, policies, tokens, checkpoint), rank
+        self._learners, self._rank = Learners(config, policies, plan.micro_batch_tokens, checkpoint), rank
 
     def do(self, method: str, arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The result and the state after it. A gradient that is not finite is so on every learner alike."""

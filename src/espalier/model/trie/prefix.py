@@ -35,7 +35,8 @@ class Prefix:
         depth = len(segment.ancestors)
         kept = int((segment.handed_on < depth).sum())
         self._owed_to = segment.handed_on[kept:] - depth
-        self._owed = {name: gradient[kept:] for name, gradient in self._gradients.items()}
+        # Copies, as a view would keep each old gradient beside the new one.
+        self._owed = {name: gradient[kept:].clone() for name, gradient in self._gradients.items()}
         self.values = {name: values[:kept] for name, values in self.values.items()}
         self._gradients = {name: gradient[:kept] for name, gradient in self._gradients.items()}
         for node in set(self.states) - set(np.intersect1d(segment.nodes, self.forks).tolist()):

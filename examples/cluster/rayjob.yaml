@@ -1,5 +1,5 @@
 # A run on KubeRay: one node of learners and one of samplers. Fill in the image and the volume.
-# The image needs Espalier with its ray extra, and vLLM.
+# The image needs Espalier with its ray extra, and vLLM. The token needs KubeRay 1.6 or later.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -13,6 +13,8 @@ spec:
     cluster.learners=8 cluster.samplers=8 sampler.name=vllm
     rollout.staleness=1
   rayClusterSpec:
+    rayVersion: "2.61.0"  # that of the image
+    authOptions: {mode: token}  # KubeRay makes a token, and gives it to every pod and to the job's submitter
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:

@@ -8,8 +8,11 @@ import re
 import signal
 import socket
 import time
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
@@ -19,7 +22,7 @@ from safetensors.torch import load_file
 import espalier
 from espalier.cluster.connection import connected
 from espalier.cluster.handles import Payload
-from espalier.cluster.placement import Node, place
+from espalier.cluster.placement import Node, Placement, WorkerSlot, place
 from espalier.cluster.settings import ClusterSettings
 from espalier.cluster.workers import WorkerGroup
 from espalier.config.model import load_config
@@ -31,12 +34,18 @@ from support.models import tiny_model
 from support.runs import metrics, tiny_config, weights
 from support.sharding import CASES, sharded_errors
 
+PRELOADED = (
+    *("espalier.workers.ray_actors", "espalier.workers.build", "espalier.learn.sharding"),
+    *("peft", "transformers.models.llama.modeling_llama"),
+)
+
 
 @pytest.fixture(scope="module")
 def address():
     """As at full size, a config and a group's tokens go through the object store, and not inside a call."""
-    job = json.dumps({"runtime_env": {"py_executable": forking_python()}})
+    job = json.dumps({"runtime_env": {"py_executable": forking_python(PRELOADED)}})
     node = {"num_cpus": 1, "num_gpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
+    node |= {"no_monitor": True, "include_log_monitor": False}
     cluster = Cluster()
     cluster.add_node(**node, _system_config={"max_direct_call_object_size": 1000})
     cluster.add_node(**node)
@@ -54,14 +63,20 @@ def fetched(monkeypatch):
     return calls
 
 
-def outline(run):
-    steps = sorted((run / "traces").iterdir())
-    return [
-        (d.id, d.problem, d.text)
-        for step in steps
-        for tree in espalier.read_trees(step)
-        for d in tree.decisions
-    ]
+def wait_until(look):
+    deadline = time.monotonic() + 300
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def assert_same_traces(run, alone):
+    ours, theirs = (pq.read_table(one / "traces").to_pydict() for one in (run, alone))
+    for name in ("entropy", "advantage", "logprobs"):
+        rounded = (np.hstack(columns.pop(name), dtype=float, casting="unsafe") for columns in (ours, theirs))
+        np.testing.assert_allclose(*rounded, atol=1e-3)
+    assert ours == theirs
 
 
 def test_sharded_learners_give_one_processs_gradient(address, tmp_path):
@@ -85,13 +100,8 @@ def signalling(caplog):
     def on_step(step, number, *names):
         def send(row):
             for name in names if row["step"] == step else ():
-                deadline = time.monotonic() + 300
-                while not (
-                    pids := re.findall(rf"The {name} (?:is|was lost, and is now) process (\d+)", caplog.text)
-                ):
-                    assert time.monotonic() < deadline
-                    time.sleep(0.1)
-                os.kill(int(pids[-1]), number)
+                told = re.compile(rf"The {name} (?:is|was lost, and is now) process (\d+)")
+                os.kill(int(wait_until(lambda told=told: told.findall(caplog.text))[-1]), number)
 
         return send
 
@@ -132,7 +142,7 @@ def test_losing_each_kind_of_worker_changes_nothing_and_another_world_size_resum
     )
 
     assert [row["step"] for row in metrics(tmp_path / "run")] == list(range(1, 9))
-    assert outline(tmp_path / "run") == outline(tmp_path / "alone")
+    assert_same_traces(tmp_path / "run", tmp_path / "alone")
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "alone"), atol=2e-5, rtol=0)
     exported = espalier.export(tmp_path / "run", out=tmp_path / "model")
     assert (list(tmp_path.glob("model/*.state")), load_file(f"{exported}/model.safetensors").keys()) == (
@@ -145,7 +155,6 @@ def test_an_async_run_on_two_pools_outlives_a_frozen_worker(address, tmp_path, s
     changes = {
         "cluster.address": address,
         "cluster.pools": "separate",
-        "cluster.rollout_workers": 1,
         "cluster.timeout": 10,
     }
     changes |= {
@@ -153,24 +162,28 @@ def test_an_async_run_on_two_pools_outlives_a_frozen_worker(address, tmp_path, s
         "loss.correction": "token",
         "model.lora": True,
         "run.steps": 5,
-        "run.trace_every": 0,
         "eval.episodes": 2,
     }
     freeze = signalling(2, signal.SIGSTOP, "rollout worker 0")
     summary = espalier.train(tiny_config(), changes, out=tmp_path / "run", on_step=freeze)
     assert (summary["status"], "worker 0 has been silent" in caplog.text) == ("finished", True)
+    assert len(list(tmp_path.glob("run/traces/*"))) == 5
     assert len(fetched) == caplog.text.count("A sample reply") == 1
     assert max(row["version_lag/max"] for row in metrics(tmp_path / "run")) >= 1
-    assert espalier.eval(
-        tmp_path / "run", ["eval.episodes=2", "cluster.rollout_workers=0"]
-    ).to_dict() == summary["eval"]["after"] | {"tier": "validation", "step": 5, "trained_on": 0}
+    assert espalier.eval(tmp_path / "run", ["eval.episodes=2"]).to_dict() == summary["eval"]["after"] | {
+        "tier": "validation",
+        "step": 5,
+        "trained_on": 0,
+    }
 
 
 def test_a_trainer_on_a_cluster_works_as_in_one_process_and_fetches_only_tokens_that_are_read(
-    address, fetched
+    address, tmp_path, fetched, signalling, monkeypatch
 ):
+    """Its default rollout worker has the driver's variables. In the end it loses a learner for good."""
+    monkeypatch.setenv("RIGHT_ANSWER", "a")
     rows = [{"prompt": f"Say {number}."} for number in range(4)]
-    rewards = [lambda completions: [float(text == "a") for text in completions]]
+    rewards = [lambda completions: [float(text == os.environ["RIGHT_ANSWER"]) for text in completions]]
     parts = {
         "rows": {"name": "prompts", "data": rows, "choices": ["a", "b"], "rewards": rewards},
         "walk": {"name": "support.envs:Walk", "rollout": {"max_turns": 1}},
@@ -179,8 +192,10 @@ def test_a_trainer_on_a_cluster_works_as_in_one_process_and_fetches_only_tokens_
     config |= {"loss.kl": 0.1, "loss.kl_in": "reward", "credit": "leave_one_out", "rollout.group_size": 8}
 
     def two_steps(trainer):
-        for _ in range(2):
-            first, _ = trees = trainer.rollout()
+        for step in range(2):
+            first, second = trees = trainer.rollout()
+            if not step:
+                second.decisions[0].text, second.decisions[1].rewards = "changed", {"changed": 2.0}
             siblings = trainer.fork(first.decisions[0], count=5)
             row = trainer.update(trainer.advantages(trees))
         figures = [row[name] for name in ("reward", "reply_tokens", "entropy", "kl_to_start", "grad_norm")]
@@ -191,13 +206,19 @@ def test_a_trainer_on_a_cluster_works_as_in_one_process_and_fetches_only_tokens_
             (d.id, d.part, list(d.context), d.tokens, d.text, d.messages, d.sizes) for d in tree.decisions
         ]
 
-    with espalier.Trainer(config) as trainer:
+    with espalier.Trainer(config, out=tmp_path / "alone") as trainer:
         alone, expected = two_steps(trainer)
-    with espalier.Trainer(config, {"cluster.address": address, "cluster.rollout_workers": 1}) as trainer:
+    cluster = {"cluster.address": address, "cluster.max_restarts": 0}
+    with espalier.Trainer(config, cluster, out=tmp_path / "run") as trainer:
         trees, figures = two_steps(trainer)
         assert (figures, fetched) == (pytest.approx(expected, abs=1e-4), [])
         assert (trees[0].decisions[0].tokens, len(fetched)) == (alone[0].decisions[0].tokens, 1)
         pickled = pickle.dumps(trees[0])
+        trainer.save()
+        signalling(0, signal.SIGKILL, "learner 0")({"step": 0})
+        with pytest.raises(espalier.EspalierError, match=r"A learner was lost, and cluster\.max_restarts is"):
+            trainer.logprobs(trees[0].decisions)
+    assert_same_traces(tmp_path / "run", tmp_path / "alone")
     assert contents(pickle.loads(pickled)) == contents(alone[0])
     assert contents(trees[1]) == contents(alone[1])  # first read after the cluster was left
     assert {earned for tree in alone for earned in tree.returns} == {0, 1}
@@ -210,6 +231,37 @@ def test_a_fault_in_a_learner_is_told_as_it_is(address, tmp_path):
         pytest.raises(espalier.InputError, match=r"^model\.freeze"),
     ):
         RemoteLearners(config, group, EventLoop(), None, tmp_path)
+
+
+def test_a_piece_of_work_is_taken_up_max_restarts_times_and_a_workers_warnings_are_shown(
+    address, tmp_path, caplog
+):
+    class Fragile:
+        def work(self, file, *faults):
+            with file.open("a") as attempts:
+                attempts.write(".")
+            match faults[len(file.read_text()) - 1]:
+                case "exit":
+                    os._exit(1)
+                case "memory":  # as Ray's memory monitor ends a call
+                    raise ray.exceptions.OutOfMemoryError("The node is low on memory.")
+                case warning:
+                    logging.getLogger("espalier.sandbox").warning(warning)
+                    return file.read_text()
+
+    with (
+        connected(address) as nodes,
+        closing(WorkerGroup(ClusterSettings(max_restarts=2), Placement([], [], []))) as group,
+        closing(EventLoop()) as loop,
+    ):
+        worker = group.start("worker", WorkerSlot(nodes[0].id), Fragile, computes=False)
+        assert loop.run(worker.call("work", tmp_path / "a", "exit", "memory", "It is busy.")) == "..."
+        wait_until(lambda: "It is busy." in caplog.text)
+        with pytest.raises(
+            espalier.EspalierError, match=r"The worker was lost, and cluster\.max_restarts is"
+        ):
+            loop.run(worker.call("work", tmp_path / "b", "memory", "memory", "memory", "Too late."))
+    assert (tmp_path / "b").read_text() == "..."
 
 
 def test_processes_get_the_nodes_and_gpus_of_their_slots(address):
@@ -248,6 +300,17 @@ def test_a_topology_that_cannot_be_placed_is_refused_with_the_arithmetic(setting
             on_gpus=True,
             trains=True,
         )
+
+
+def test_default_rollout_workers_are_beside_the_driver_and_others_are_spread():
+    def nodes_of(trains=True, **settings):
+        nodes = [Node("a", 64), Node("head", 8, has_driver=True), Node("b", 64)]
+        placed = place(nodes, ClusterSettings(**settings), 1, on_gpus=False, trains=trains)
+        return [slot.node for slot in placed.rollout_workers]
+
+    assert [nodes_of(address="auto", samplers=n) for n in (0, 9, 100)] == [["head"] * n for n in (1, 2, 8)]
+    assert nodes_of() == nodes_of(False, address="auto") == nodes_of(address="auto", rollout_workers=0) == []
+    assert sorted(nodes_of(address="auto", rollout_workers=3)) == ["a", "b", "head"]
 
 
 def test_preflight_counts_this_machines_cores_and_names_a_cluster_that_is_not_there():

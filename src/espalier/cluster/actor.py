@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import pickle
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,21 @@ from typing import Any
 import ray
 
 from espalier.base.allocator import keeping_memory
+
+Heartbeat = tuple[int, list[str]]
+"""The process's id, and its warnings since the last one, which nobody would find in Ray's logs."""
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines = deque[str](maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(record.getMessage())
+
+    def take(self) -> list[str]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]
 
 
 class Actor:
@@ -24,6 +40,8 @@ class Actor:
         self._memory = keeping_memory()
         self._memory.__enter__()
         logging.basicConfig(format="%(message)s")
+        logging.getLogger("espalier").addHandler(warnings := _Warnings())
+        self._warnings = warnings
 
     async def call(self, name: str, *arguments: Any) -> Any:
         result = getattr(self._built(), name)(*arguments)
@@ -33,16 +51,16 @@ class Actor:
         async for item in getattr(self._built(), name)(*arguments):
             yield item
 
-    async def heartbeat(self) -> int:
+    async def heartbeat(self) -> Heartbeat:
         """Answered only while the object leaves the event loop free, and once it is built."""
         with suppress(Exception):  # the next call meets it too
             self._built()
-        return os.getpid()
+        return os.getpid(), self._warnings.take()
 
     @ray.method(concurrency_group="aside")  # type: ignore[untyped-decorator]
-    async def heartbeat_aside(self) -> int:
+    async def heartbeat_aside(self) -> Heartbeat:
         """Answered during a long computation too."""
-        return os.getpid()
+        return os.getpid(), self._warnings.take()
 
     def _built(self) -> Any:
         if self._object is None:

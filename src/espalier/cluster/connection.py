@@ -48,7 +48,8 @@ def connected(address: str | None) -> Iterator[list[Node]]:
             _join(ray, address)
         free = ray._private.state.available_resources_per_node()
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] in free]
-        yield [Node(id, int(free[id].get("CPU", 0)), int(free[id].get("GPU", 0))) for id in nodes]
+        own = ray.get_runtime_context().get_node_id()
+        yield [Node(id, int(free[id].get("CPU", 0)), int(free[id].get("GPU", 0)), id == own) for id in nodes]
     finally:
         if is_ours and ray.is_initialized():
             ray.shutdown()
@@ -78,6 +79,12 @@ def _join(ray: Any, address: str) -> None:
     threading.Thread(target=attempt, daemon=True).start()
     try:
         outcome.result(_SECONDS)
+    except ray.exceptions.AuthenticationError:
+        raise EspalierError(
+            f"The Ray cluster at cluster.address={address} and this process do not share a token. Set "
+            "RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its head. If it "
+            "was started without a token, set RAY_AUTH_MODE=disabled."
+        ) from None
     except Exception as error:
         reason = first_line(error) or f"no answer in {_SECONDS} seconds"
         raise EspalierError(

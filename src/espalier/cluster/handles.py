@@ -1,38 +1,51 @@
 """In the driver a decision is a handle, whose tokens and text stay in Ray's object store until read."""
 
 import gc
+import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import pyarrow as pa
 import ray
 from ray.exceptions import ObjectLostError
 
 from espalier.base.errors import EspalierError
 from espalier.trace.record import Decision, Sizes, Tree
+from espalier.trace.store import content_columns
 
 _REMOTE = ("context", "tokens", "logprobs", "allowed", "routing", "messages", "text")
+_SIZED = ("context", "tokens", "allowed")
 _LOCAL = [field.name for field in fields(Decision) if field.name not in _REMOTE]
 
 
+class Pickles(NamedTuple):
+    """Of the remote attributes of one group's decisions."""
+
+    rows: bytes
+    columns: bytes
+    """As a trace holds them. They are made where the group is played, so that work is spread."""
+
+
 class Payload:
-    """The remote attributes of one group's decisions. `source` is their bytes, or a reference to those."""
+    """`source` is a group's pickles, or a reference to those."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        return list(ray.cloudpickle.loads(self.fetch()))
+        return list(ray.cloudpickle.loads(self.fetch().rows))
 
-    def fetch(self) -> bytes:
-        if isinstance(self.source, bytes):
+    def fetch(self) -> Pickles:
+        if isinstance(self.source, Pickles):
             return self.source
         with suppress(ObjectLostError):
             if self.source is not None:
-                return bytes(ray.get(self.source))
+                return Pickles(*ray.get(self.source))
         raise EspalierError("The tokens of a group were lost with the node that held them.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,18 +72,39 @@ class DecisionHandle(Decision):
 
     @property
     def sizes(self) -> Sizes:
-        return self.known_sizes if vars(self).keys().isdisjoint(_REMOTE) else super().sizes
+        return self.known_sizes if vars(self).keys().isdisjoint(_SIZED) else super().sizes
 
 
-def split(tree: Tree) -> tuple[list[DecisionHandle], bytes]:
-    """Into handles, and the bytes of their payload."""
+def split(tree: Tree) -> tuple[list[DecisionHandle], Pickles]:
+    """Into handles, and what their payload holds."""
     handles = {decision: object.__new__(DecisionHandle) for decision in tree.decisions}
     for row, (decision, handle) in enumerate(handles.items()):
         vars(handle).update({name: getattr(decision, name) for name in _LOCAL})
         handle.row, handle.known_sizes = row, decision.sizes
         handle.extends = decision.extends and handles.get(decision.extends, decision.extends)
     rows = [{name: getattr(decision, name) for name in _REMOTE} for decision in tree.decisions]
-    return list(handles.values()), ray.cloudpickle.dumps(rows)
+    return list(handles.values()), Pickles(ray.cloudpickle.dumps(rows), pickle.dumps(content_columns(tree)))
+
+
+class Content:
+    """The way to a tree's `content_columns`, which another process can take."""
+
+    def __init__(self, tree: Tree) -> None:
+        payload, self._length = getattr(tree.decisions[0], "payload", None), len(tree.decisions)
+        is_as_played = all(
+            isinstance(d, DecisionHandle)
+            and d.payload is payload
+            and d.row == row
+            and vars(d).keys().isdisjoint(_REMOTE)
+            for row, d in enumerate(tree.decisions)
+        )
+        self._payload: Payload | None = payload if is_as_played else None
+        self._decisions: Sequence[Decision] = () if is_as_played else tree.decisions
+
+    def columns(self) -> pa.Table:
+        if self._payload is None:
+            return content_columns(Tree(self._decisions))
+        return pickle.loads(self._payload.fetch().columns).slice(0, self._length)
 
 
 class Payloads:

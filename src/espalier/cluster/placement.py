@@ -13,6 +13,7 @@ class Node:
     id: str
     cores: int
     gpus: int = 0
+    has_driver: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ def place(
         ]
 
     spare = sorted(nodes, key=lambda node: used[node.id] - node.cores)
-    workers = [WorkerSlot(spare[number % len(spare)].id) for number in range(settings.rollout_workers)]
+    if settings.rollout_workers is None:  # nobody has said that the environments can run elsewhere
+        spare = [node for node in nodes if node.has_driver] or spare
+    count = settings.count_rollout_workers(trains=trains)
+    workers = [WorkerSlot(spare[number % len(spare)].id) for number in range(count)]
     return Placement(with_threads(learning), with_threads(sampling), workers)
 
 

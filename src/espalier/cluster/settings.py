@@ -1,5 +1,6 @@
 """The `cluster` section of a config."""
 
+import math
 import re
 from typing import Annotated, Literal, Self
 
@@ -16,8 +17,9 @@ class ClusterSettings(Settings):
     """The learners that split the tokens of one pass."""
     samplers: Count = 0
     """Replicas of the sampler. On Ray there is at least one."""
-    rollout_workers: Count = 0
-    """Processes that run the environments. At 0, the command's own does."""
+    rollout_workers: Count | None = None
+    """Processes that run the environments. At 0 the command's own does, which is the default but for
+    training with an address. That has one for every 8 samplers, and at most 8, on the command's node."""
     pools: Literal["shared", "separate"] = "shared"
     """Whether samplers use the learners' devices."""
     address: str | None = None
@@ -33,6 +35,11 @@ class ClusterSettings(Settings):
     def start_timeout(self) -> float:
         """A process is silent while it imports its libraries, which takes long on a busy machine."""
         return max(self.timeout, 300.0)
+
+    def count_rollout_workers(self, *, trains: bool) -> int:
+        if self.rollout_workers is not None:
+            return self.rollout_workers
+        return min(8, math.ceil(max(1, self.samplers) / 8)) if trains and self.address else 0
 
     @property
     def plays_on_ray(self) -> bool:

@@ -6,14 +6,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayTaskError
+from ray.exceptions import (
+    ActorUnschedulableError,
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from espalier.base.errors import EspalierError
@@ -23,7 +30,9 @@ from espalier.cluster.settings import ClusterSettings
 
 _log = logging.getLogger(__name__)
 
-LOST = (RayActorError, ActorUnschedulableError, ObjectLostError)
+_REPEAT_SECONDS = 30
+LOST = (RayActorError, ActorUnschedulableError, ObjectLostError, NodeDiedError, OutOfMemoryError)
+"""The last is from Ray's memory monitor, which ends processes on a node that is nearly full."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class WorkerGroup:
         self._watched: dict[str, tuple[Worker, str]] = {}
         self._reservations: list[Any] = []
         self._gpus: dict[str, list[str]] = {}
+        self._told: dict[str, float] = {}
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -130,6 +140,15 @@ class WorkerGroup:
                 ) from None
         return self._gpus[node]
 
+    def _pass_on(self, warnings: Sequence[str]) -> None:
+        """Many processes may give the same one at once."""
+        for warning in warnings:
+            now = time.monotonic()
+            self._told = {line: since for line, since in self._told.items() if now - since < _REPEAT_SECONDS}
+            if warning not in self._told:
+                self._told[warning] = now
+                _log.warning("%s", warning)
+
     def _watch(self) -> None:
         """Ending a silent process fails the calls that wait on it, which is what bounds every wait."""
         asked: dict[Worker, tuple[Any, float]] = {}
@@ -144,7 +163,8 @@ class WorkerGroup:
                 if ray.wait([question], timeout=0)[0]:
                     started.discard(worker)
                     with suppress(*LOST):
-                        pid, before = ray.get(question), pids.get(worker)
+                        (pid, warnings), before = ray.get(question), pids.get(worker)
+                        self._pass_on(warnings)
                         if before is None:
                             _log.info("The %s is process %d.", worker.name, pid)
                         elif pid != before:

@@ -9,7 +9,7 @@ from itertools import chain
 class Tokens:
     """An immutable sequence of ids: those of `parent`, then `tail`."""
 
-    __slots__ = ("_length", "parent", "tail")
+    __slots__ = ("__weakref__", "_length", "parent", "tail")
 
     def __init__(self, tail: Iterable[int] = (), parent: Tokens | None = None) -> None:
         self.parent = parent

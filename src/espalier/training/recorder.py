@@ -17,7 +17,7 @@ from espalier.rundir.checkpoints import Checkpoints
 from espalier.rundir.directory import FORMAT, RunDirectory
 from espalier.rundir.rewinding import rewind
 from espalier.trace.advantage import mean_of
-from espalier.trace.store import write_trees
+from espalier.trace.record import Tree
 from espalier.training.crediting import Batch
 from espalier.training.metrics import budget_row
 from espalier.training.trackers import Trackers
@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 _LASTING = ("stop", "settings")
 """The events that would not happen again when steps are made again."""
+
+WriteTrace = Callable[[Path, Sequence[Tree], int, Mapping[str, float]], None]
 
 
 class Recorder:
@@ -84,7 +86,7 @@ class Recorder:
         rewind(self.directory, step, "rollback", keep)
         self._after_rewind()
 
-    def record_step(self, batch: Batch, row: Mapping[str, Any]) -> bool:
+    def record_step(self, batch: Batch, row: Mapping[str, Any], write_trace: WriteTrace) -> bool:
         """Returns whether a checkpoint is due. The step before has been judged by now, and is settled."""
         self.log()
         if self.step in self.checkpoints.steps():
@@ -97,7 +99,7 @@ class Recorder:
             path.parent.mkdir(exist_ok=True)
             with replacing(path) as temporary:
                 advantages = {decision.id: mean_of(value) for decision, value in batch.advantages.items()}
-                write_trees(temporary, batch.trees, step, advantages)
+                write_trace(temporary, batch.trees, step, advantages)
         is_round = settings.save_every > 0 and step % settings.save_every == 0
         return is_round or step in (settings.steps, *settings.keep_steps)
 

@@ -270,6 +270,6 @@ class Trainer:
             row["epoch"] = self._models.pipeline.rounds * self.config.rollout.problems / rows
         self.step, self._drawn = self.step + 1, {**self._models.pipeline.state, "draws": self._draws}
         self._begin_step()
-        if self.recorder and self.recorder.record_step(batch, row):
+        if self.recorder and self.recorder.record_step(batch, row, self._models.rollouts.worker.write_trace):
             self.save()
         return dict(row)

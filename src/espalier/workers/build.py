@@ -1,15 +1,14 @@
 """Sets up who samples and who learns for a config: in this process, beside vLLM, or on a cluster."""
 
 import logging
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from espalier.base.errors import InputError
 from espalier.cluster.connection import import_ray
+from espalier.cluster.scratch import scratch_folder
 from espalier.config.model import Config
 from espalier.model.text_config import TextConfig
 from espalier.rollout.event_loop import EventLoop
@@ -65,7 +64,9 @@ def open_rollouts(
         from espalier.workers.ray_driver import RemoteRolloutWorker, open_worker_group
 
         group = loop.resources.enter_context(open_worker_group(config, trains=False))
-        remote = loop.resources.enter_context(closing(RemoteRolloutWorker(config, group, checkpoint, None)))
+        remote = loop.resources.enter_context(
+            closing(RemoteRolloutWorker(config, group, loop, checkpoint, None))
+        )
         loop.run(remote.refresh())
         return Rollouts(config, loop, remote)
     env_hosts = _open_env_hosts(config, loop.resources)
@@ -103,7 +104,7 @@ def build_workers(
 
         scratch = _scratch(config, stack)
         group = stack.enter_context(open_worker_group(config, trains=True))
-        remote = stack.enter_context(closing(RemoteRolloutWorker(config, group, None, scratch)))
+        remote = stack.enter_context(closing(RemoteRolloutWorker(config, group, loop, None, scratch)))
         started = loop.start(remote.refresh())  # the samplers load while the learners do
         learners = RemoteLearners(config, group, loop, checkpoint, scratch)
         loop.run(started)
@@ -152,10 +153,4 @@ def _on_policies(config: Config, policies: Policies, env_hosts: EnvHosts, **chan
 
 def _scratch(config: Config, stack: ExitStack) -> Path:
     parent = config.cluster.scratch or ("." if config.cluster.address else None)
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=".espalier-", dir=parent, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise InputError(
-            f"{parent} cannot be written in: {error.strerror}. Set cluster.scratch to a folder."
-        ) from None
-    return Path(stack.enter_context(folder)).absolute()
+    return stack.enter_context(scratch_folder(parent))

@@ -10,18 +10,20 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import ray
 import torch.distributed as dist
 
 from espalier.base import objects
 from espalier.base.errors import InputError, NonFiniteError
 from espalier.chat.renderer import Renderer
-from espalier.cluster.handles import DecisionHandle, split
-from espalier.cluster.sampling import PackedRequest, RemoteSampler, serve_requests
+from espalier.cluster.handles import Content, DecisionHandle, Pickles, split
+from espalier.cluster.sampling import Contexts, PackedRequest, RemoteSampler, serve_requests
 from espalier.cluster.workers import Worker
 from espalier.config.model import Config, load_config
 from espalier.model.hardware import pick_device
 from espalier.sample.protocol import Sample
+from espalier.trace.store import write_columns
 from espalier.workers.model_files import read_text_configs
 from espalier.workers.rollout_worker import GroupRequest, RolloutWorker
 
@@ -47,7 +49,7 @@ class SamplerActor:
         }
         self._started = asyncio.ensure_future(self._engines.refresh())
         self._reported = dict.fromkeys(self._renderers, 0)
-        self._batches = 0
+        self._batches, self._contexts = 0, Contexts()
 
     async def refresh(self) -> None:
         await self._started
@@ -58,18 +60,18 @@ class SamplerActor:
 
     async def sample(
         self, policy: str, requests: dict[int, PackedRequest]
-    ) -> AsyncIterator[tuple[dict[int, Sample], int]]:
+    ) -> AsyncIterator[tuple[dict[int, Sample | None], int]]:
         await self._started
         sampler = self._engines.samplers[policy]
         self._batches += 1
         try:
-            async for samples in serve_requests(sampler, self._renderers[policy], requests):
+            async for samples in serve_requests(sampler, self._renderers[policy], self._contexts, requests):
                 before, self._reported[policy] = self._reported[policy], sampler.tokens_computed
                 yield samples, max(0, sampler.tokens_computed - before)
         finally:
             self._batches -= 1
 
-    def keep(self, payload: bytes) -> tuple[None, bytes]:
+    def keep(self, payload: Pickles) -> tuple[None, Pickles]:
         """Returning it puts it into the object store of this node."""
         return None, payload
 
@@ -102,14 +104,28 @@ class LearnerActor:
 
 
 class RolloutActor:
-    def __init__(self, values: Values, replicas: Sequence[Worker]) -> None:
+    def __init__(
+        self,
+        values: Values,
+        replicas: Sequence[Worker],
+        num_workers: int,
+        variables: Mapping[str, str] | None,
+    ) -> None:
+        """`variables` are the driver's, if this process plays in its stead, on its node."""
+        if variables is not None:
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+            os.environ.update({k: v for k, v in variables.items() if not k.startswith("RAY_")})
         texts = read_text_configs(config := _config(values, None))
-        self._worker = RolloutWorker(config, texts, {name: RemoteSampler(replicas, name) for name in texts})
+        samplers = {name: RemoteSampler(replicas, name) for name in texts}
+        self._worker = RolloutWorker(config, texts, samplers, None, num_workers)
 
-    async def play(self, request: GroupRequest) -> tuple[tuple[list[DecisionHandle], int], bytes]:
+    async def play(self, request: GroupRequest) -> tuple[tuple[list[DecisionHandle], int], Pickles]:
         tree, computed = await self._worker.play(request)
         handles, payload = split(tree)
         return (handles, computed), payload
+
+    async def write_trace(self, path: Path, outline: pa.Table, contents: Sequence[Content]) -> None:
+        await asyncio.to_thread(write_columns, path, outline, map(Content.columns, contents))
 
 
 def _config(values: Values, scratch: Path | None) -> Config:

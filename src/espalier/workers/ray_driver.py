@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,13 @@ import ray
 
 from espalier.base.errors import EspalierError
 from espalier.cluster.connection import connected
-from espalier.cluster.handles import Payloads
+from espalier.cluster.handles import Content, Payloads
 from espalier.cluster.sampling import RemoteSampler
 from espalier.cluster.workers import LOST, Worker, WorkerGroup, cause_of
 from espalier.config.model import Config
 from espalier.rollout.event_loop import EventLoop
 from espalier.trace.record import Tree
+from espalier.trace.store import outline_columns
 from espalier.workers.model_files import read_text_configs
 from espalier.workers.ray_actors import LearnerActor, RolloutActor, SamplerActor, portable
 from espalier.workers.rollout_worker import GroupRequest, RolloutWorker
@@ -39,19 +41,25 @@ class RemoteRolloutWorker(RolloutWorker):
     """Its samplers are other processes, and so are its players, if there are rollout workers."""
 
     def __init__(
-        self, config: Config, group: WorkerGroup, checkpoint: Path | None, scratch: Path | None
+        self,
+        config: Config,
+        group: WorkerGroup,
+        loop: EventLoop,
+        checkpoint: Path | None,
+        scratch: Path | None,
     ) -> None:
         values, slots, texts = portable(config), group.placement, read_text_configs(config)
         build: Any = partial(SamplerActor, values, checkpoint and checkpoint.resolve(), scratch)
         self._replicas = [
             group.start(f"sampler {n}", slot, build, computes=True) for n, slot in enumerate(slots.samplers)
         ]
-        build = partial(RolloutActor, values, self._replicas)
+        variables = dict(os.environ) if config.cluster.rollout_workers is None else None
+        build = partial(RolloutActor, values, self._replicas, len(slots.rollout_workers), variables)
         self._load = {
             group.start(f"rollout worker {n}", slot, build, computes=False): 0
             for n, slot in enumerate(slots.rollout_workers)
         }
-        self._payloads = Payloads()
+        self._loop, self._payloads = loop, Payloads()
         super().__init__(config, texts, {name: RemoteSampler(self._replicas, name) for name in texts})
 
     async def refresh(self) -> None:
@@ -72,6 +80,18 @@ class RemoteRolloutWorker(RolloutWorker):
             self._load[worker] -= 1
         _, kept = await self._replicas[request.index % len(self._replicas)].call("keep", payload, stores=True)
         return self._payloads.attach(handles, kept), computed
+
+    def write_trace(
+        self, path: Path, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]
+    ) -> None:
+        if not self._load:
+            super().write_trace(path, trees, step, advantages)
+            return
+        worker, outline = (
+            min(self._load, key=self._load.__getitem__),
+            outline_columns(trees, step, advantages),
+        )
+        self._loop.run(worker.call("write_trace", path.absolute(), outline, [*map(Content, trees)]))
 
     def close(self) -> None:
         self.env_hosts.close()

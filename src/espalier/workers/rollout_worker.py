@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from espalier.base.calls import Failure
 from espalier.base.errors import InputError
@@ -25,6 +26,7 @@ from espalier.rollout.settings import RolloutSettings
 from espalier.rollout.team import Team
 from espalier.sample.protocol import Sampler
 from espalier.trace.record import Decision, Tree
+from espalier.trace.store import write_trees
 
 _PLANS_KEPT = 8
 
@@ -77,8 +79,10 @@ class RolloutWorker:
         text_configs: Mapping[str, TextConfig],
         samplers: Mapping[str, Sampler],
         env_hosts: EnvHosts | None = None,
+        num_workers: int = 1,
     ) -> None:
         """Without text configs, only scripted players and endpoints can play."""
+        self._num_workers = num_workers
         self._config, self._text_configs, self._samplers = config, text_configs, samplers
         self.renderers = {
             name: Renderer(v.tokenizer, config.chat, v.stop_ids) for name, v in text_configs.items()
@@ -137,6 +141,12 @@ class RolloutWorker:
             replies = (agent.reply(Decision(id="", context=context), prompt, seed) for seed in seeds)
             return [reply.text for reply in await asyncio.gather(*replies)]
 
+    def write_trace(
+        self, path: Path, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]
+    ) -> None:
+        """Where the tokens are."""
+        write_trees(path, trees, step, advantages)
+
     @contextmanager
     def _sampling(self) -> Iterator[None]:
         """The samplers give their memory back when nothing is left to draw."""
@@ -151,7 +161,7 @@ class RolloutWorker:
                     sampler.release()
 
     def _players_and_limit(self, plan: RolloutPlan) -> tuple[dict[str, Agent | Team], asyncio.Semaphore]:
-        at_once = math.ceil(plan.settings.concurrency / max(1, self._config.cluster.rollout_workers))
+        at_once = math.ceil(plan.settings.concurrency / self._num_workers)
         if plan.id not in self._players:
             players = {part: self.player(plan, part) for part in self._config.parts}
             self._players[plan.id] = players, asyncio.Semaphore(at_once)

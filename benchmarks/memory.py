@@ -1,4 +1,6 @@
-"""`flat`: memory over 1,000 steps of a tiny model. `cap`: SmolLM2 under a limit that its batch exceeds."""
+"""`flat`: memory over 1,000 steps of a tiny model. `cap`: SmolLM2 under a limit that its batch exceeds.
+`plan`: the peak that `check` plans against the process's own, over two steps. Settings may follow it.
+"""
 
 import argparse
 import json
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import espalier
+from espalier.base.memory import GB, peak_bytes
 
 from support.runs import metrics, tiny_config
 
@@ -55,8 +58,30 @@ def cap(folder: Path) -> None:
     print(f"The gradients differ by at most {largest:.1e}, and by {error / size:.1e} of their norm.")
 
 
+def plan(folder: Path, *settings: str) -> None:
+    """The second step is the first to hold Adam's moments. Each has more tokens than one pass takes."""
+    config = {
+        "env": {"name": f"{Path(__file__).with_name('workloads.py')}:SharedPrompt"},
+        "model": {"device": "cpu", "precision": "fp32"},
+        "rollout": {"problems": 4, "group_size": 8, "max_tokens": 16, "context": 320, "ignore_eos": True},
+        "eval": {"episodes": 0},
+        "run": {"steps": 2},
+    }
+    report = espalier.check_memory(config, settings, gpus=0)
+    print(report, flush=True)
+    espalier.train(config, settings, out=folder)
+    (planned,), measured = report.plans.values(), peak_bytes()
+    static = sum(planned.learning[part] for part in ("weights", "gradients", "optimiser", "processes"))
+    print("Tokens learnt from:", [row["tokens/learner"] for row in metrics(folder)])
+    print(f"Measured: {measured / GB:.2f} GB")
+    for name, size in {"Planned": planned.peak, "Without the passes": static}.items():
+        print(f"{name}: {size / GB:.2f} GB ({size / measured - 1:+.0%})")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=("flat", "cap"))
+    parser.add_argument("check", choices=("flat", "cap", "plan"))
+    parser.add_argument("settings", nargs="*", help="for plan, each as key=value")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        {"flat": flat, "cap": cap}[parser.parse_args().check](Path(temporary))
+        {"flat": flat, "cap": cap, "plan": plan}[options.check](Path(temporary), *options.settings)

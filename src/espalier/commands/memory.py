@@ -68,7 +68,7 @@ def check_memory(
 
 
 def _on(gpus: int, config: Config) -> tuple[Config, list[str]]:
-    """A config that does not say how many learn uses all the GPUs. The lines say how it differs."""
+    """A config with one learner is spread over all the GPUs. The lines say how to train as planned."""
     check_can_learn(config)
     cluster, devices, notes = config.cluster, config.sampler.devices, []
     if not gpus:
@@ -77,7 +77,7 @@ def _on(gpus: int, config: Config) -> tuple[Config, list[str]]:
         notes.append("To train there, set model.device=auto.")
     sampling = (cluster.samplers or 1) * devices
     spare = gpus - sampling * (cluster.pools == "separate")
-    if "learners" not in cluster.model_fields_set and spare > 1:
+    if cluster.learners == 1 < spare and "cluster.learners" not in config.overridden:
         cluster = cluster.model_copy(update={"learners": spare})
         notes.append(f"To train on all of them, as planned here, set cluster.learners={spare}.")
     try:
@@ -87,4 +87,7 @@ def _on(gpus: int, config: Config) -> tuple[Config, list[str]]:
             f"--gpus {gpus} is too few for cluster.learners={cluster.learners} and {sampling} for sampling, "
             f"with cluster.pools={cluster.pools}. Raise it, or lower cluster.learners or cluster.samplers."
         ) from None
+    used = cluster.learners + sampling if cluster.pools == "separate" else max(cluster.learners, sampling)
+    if used < gpus:
+        notes.append(f"Its cluster settings use only {used} of them.")
     return replace(config, cluster=cluster), notes

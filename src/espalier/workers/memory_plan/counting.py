@@ -23,7 +23,9 @@ ORDER = (
 )
 
 _GAPS = {"cpu": 0.5, "cuda": 0.25}
-"""Of the tensors that come and go within a pass. glibc's heap is not handed back, and splinters more."""
+"""As a share of the tensors that come and go within a pass. glibc's heap splinters more than CUDA's."""
+_CPU_GAPS_WITH_ADAPTERS = 1.2
+"""Each adapted layer frees three results between those that it keeps."""
 
 
 @dataclass(frozen=True)
@@ -106,15 +108,14 @@ class LearnerMemory:
 
     def with_gaps(self, parts: Parts) -> Parts:
         passing = parts[ACTIVATIONS] + parts[PREFIX] + parts[LOGITS] + parts[GATHERED]
-        return parts + Parts({GAPS: int(_GAPS[self.hardware.device] * passing)})
+        device = self.hardware.device
+        share = _CPU_GAPS_WITH_ADAPTERS if device == "cpu" and self.config.model.lora else _GAPS[device]
+        return parts + Parts({GAPS: int(share * passing)})
 
     def logits(self, model: Footprint, rows: int, *, with_gradient: bool) -> int:
-        """fp32 tables of that many rows are alive at once: the log-probs and two gradients, or more."""
-        rollout, tables = self.config.rollout, 3
-        if with_gradient and self.config.loss.entropy:
-            tables = 6
-        if rollout.top_p < 1 and rollout.top_k is None:  # the whole row is sorted
-            tables = 7
+        """Three fp32 tables are alive at once, or six for an entropy's gradient or to sort whole rows."""
+        sorts = self.config.rollout.top_p < 1 and self.config.rollout.top_k is None
+        tables = 6 if sorts or (with_gradient and self.config.loss.entropy) else 3
         return int(4 * tables * rows * model.config.vocab_size)
 
     def _learning(self, model: Footprint, choices: Choices) -> Parts:

@@ -20,7 +20,7 @@ from espalier.model.settings import ModelSettings
 from espalier.model.source import empty_model
 from espalier.model.trie.attention import IMPLEMENTATION
 from espalier.model.trie.kernels import AttentionOptions
-from espalier.model.trie.layout import Layout
+from espalier.model.trie.layout import Layout, UnsupportedModel
 from espalier.model.trie.mixers import wrap_mixers
 from espalier.model.trie.store import Saved, State, Store
 from espalier.trace.trie import Branch
@@ -127,6 +127,7 @@ def _measure(
         _log.debug(
             "%s does not run without weights, so its layers' widths are counted: %r", settings.name, error
         )
+        is_flat |= isinstance(error, UnsupportedModel)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(widths)
         attending = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
         heads = getattr(config, "num_attention_heads", 1)

@@ -1,5 +1,7 @@
-# The published settings of Lego-RL. They need GPUs, and tasks in env.data and eval.data.
-# On a cluster, add the keys of docs/scaling.md, and model.replay_routing=true as published.
+# The published settings of Lego-RL. They need tasks in env.data and eval.data, and 24 GPUs with 80 GB or more:
+#   cluster.pools=separate cluster.learners=16 cluster.sequence_parallel=8 cluster.samplers=2
+#   sampler.name=vllm sampler.tensor_parallel=4
+# Also add cluster.address, and model.replay_routing=true as published.
 model:
   name: Qwen/Qwen3.5-35B-A3B
 

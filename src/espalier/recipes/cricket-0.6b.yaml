@@ -1,4 +1,4 @@
-# The same curriculum on a model that fits a small GPU. Its calls are constrained, as it seldom writes valid ones.
+# The same curriculum for a GPU with 24 GB. Its calls are constrained, as it seldom writes valid ones.
 extends: cricket
 
 model:

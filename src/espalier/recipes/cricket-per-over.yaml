@@ -1,5 +1,5 @@
 # The published per-over setting of CaptainRL: one decision an over, scored by playing on from it.
-# The model, the adapter and the two stages of 70 steps are theirs. The rest is ours.
+# It is for a GPU with 80 GB or more. The model, the adapter and the two stages of 70 steps are theirs. The rest is ours.
 model:
   name: Qwen/Qwen3.5-4B
   lora: {rank: 16, alpha: 32}

@@ -1,4 +1,5 @@
 # The main setting of C3 (Chen et al., arXiv:2603.06859), for a GPU with 80 GB or more.
+# With 80 GB, Adam's state waits in the host's memory, which should be 64 GB or more.
 # It needs `espalier data prepare math-train math500 aime25 cmath gsm8k`.
 model:
   name: Qwen/Qwen3-4B-Instruct-2507
@@ -43,7 +44,7 @@ optim:
   warmup: 35
   final_fraction: 0.1
   minibatch_size: 256
-  micro_batch_tokens: 32768
+  micro_batch_tokens: 16384
   checkpointing: true
 
 eval:

@@ -75,10 +75,8 @@ class LearnerMemory:
         """In the host's memory, for each learner. On a CPU that frees nothing."""
         if self.hardware.device == "cpu":
             return Parts()
-        movable, inputs = (
-            self.movable(),
-            max(self._layer_inputs(one, choices) for _, one in self.models.trained),
-        )
+        movable = self.movable()
+        inputs = max(self._layer_inputs(one, choices) for _, one in self.models.trained)
         sizes = {
             "optimizer": (OPTIMIZER, movable[OPTIMIZER]),
             "reference": (REFERENCE, movable[REFERENCE]),
@@ -129,9 +127,8 @@ class LearnerMemory:
         copies = 1 + 4 / item + (not choices.checkpointing)
         states = 2 * model.state * (self.longest // (tokens * width))
         parts = self._reading(model, choices)
-        parts[ACTIVATIONS] = int(kept + tokens * unsplit * model.working + features) + self._layer_inputs(
-            model, choices
-        )
+        working = tokens * unsplit * model.working
+        parts[ACTIVATIONS] = int(kept + working + features) + self._layer_inputs(model, choices)
         parts[PREFIX] = int(copies * parts[PREFIX] + states)
         parts[LOGITS] = self.logits(model, self._chunk(model, tokens), with_gradient=True)
         if cluster.learners == 1:

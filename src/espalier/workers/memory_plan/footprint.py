@@ -63,12 +63,12 @@ class Footprint:
     can_recompute: bool
     is_flat: bool
     """As far as is known without weights."""
+    kept_in_mixers: float
+    """The share of `kept` in recurrent layers, which learners do not split."""
     kept: float
-    """For each token, the bytes that the backward pass keeps. The next five are also for each token."""
+    """The bytes that the backward pass keeps. This and the next four are for one token."""
     kept_in_layer: float
     """The most that one layer keeps."""
-    kept_in_mixers: float
-    """The share of `kept` that learners do not split."""
     working: float
     """What a layer needs only while it runs."""
     hidden: float
@@ -95,9 +95,8 @@ def footprint(
                 add_lora(lm, settings, None, 0)
         if trained:
             freeze(lm, settings.freeze, f"{key}.freeze")
-        _known[label] = _measure(
-            lm, settings, device, dtype, is_encoder=key == "critic" and not hasattr(lm, "score")
-        )
+        is_encoder = key == "critic" and not hasattr(lm, "score")
+        _known[label] = _measure(lm, settings, device, dtype, is_encoder=is_encoder)
     return _known[label]
 
 
@@ -124,16 +123,11 @@ def _measure(
         sizes = {name: size / _TOKENS for name, size in meter.bytes.items()}
         kept_in_layer, state = meter.most_in_layer / _TOKENS, meter.bytes["state"]
     except Exception as error:  # a model's code may read its tensors, or call a GPU's kernels
-        _log.debug(
-            "%s does not run without weights, so its layers' widths are counted: %r", settings.name, error
-        )
+        _log.debug("%s does not run without weights: %r", settings.name, error)
         is_flat |= isinstance(error, UnsupportedModel)
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(widths)
-        attending = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
-        heads = getattr(config, "num_attention_heads", 1)
-        size = getattr(config, "head_dim", None) or hidden / dtype.itemsize / heads
-        keys = attending * 2 * (getattr(config, "num_key_value_heads", None) or heads) * size * dtype.itemsize
-        sizes, kept_in_layer, state = {"kept": 4 * sum(widths), "keys": keys}, 4 * max(widths), 0
+        # Without a pass to count, every number that meets a matrix is taken to be kept in fp32.
+        sizes = {"kept": 4 * sum(widths), "keys": _keys_and_values(config) * dtype.itemsize}
+        kept_in_layer, state = 4 * max(widths), 0
     return Footprint(
         weights=Count.of(lm.parameters()),
         outer=Count.of(
@@ -153,6 +147,15 @@ def _measure(
         keys_and_values=sizes.get("keys", 0),
         state=state,
     )
+
+
+def _keys_and_values(config: Any) -> int:
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    attending = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(attending * 2 * (getattr(config, "num_key_value_heads", None) or heads) * size)
 
 
 def _widths(layer: nn.Module, config: Any) -> int:

@@ -38,11 +38,10 @@ def plan_memory(config: Config, checkpoint: Path | None = None) -> MemoryPlan:
     plan, short = _plan_run(config, hardware, checkpoint, sleeps=config.sampler_sleeps)
     if short:
         _log.warning("%s It starts, as its episodes may be shorter.", shortfall(config, short))
-    if plan.micro_batch_tokens < wanted_tokens(config, torch.device(hardware.device)) or measures(
-        config, plan
-    ):
-        steps = [f"a pass takes {plan.micro_batch_tokens} tokens", *measures(config, plan)]
-        _log.info("To fit in %.1f GB, %s. The gradient is the same.", plan.memory / GB, ", ".join(steps))
+    chosen, tokens = measures(config, plan), plan.micro_batch_tokens
+    if chosen or tokens < wanted_tokens(config, torch.device(hardware.device)):
+        how = f"a pass takes {tokens} tokens" + f", with {' and '.join(chosen)}" * bool(chosen)
+        _log.info("To fit in %.1f GB, %s. The gradient is the same.", plan.memory / GB, how)
     return plan
 
 

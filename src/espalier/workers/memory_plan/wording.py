@@ -20,11 +20,11 @@ def describe(config: Config, plan: MemoryPlan) -> str:
         f"A pass takes {plan.micro_batch_tokens:,} tokens, and a history up to {plan.longest:,}.",
     ]
     if not all(part.rollout.context or part.rollout.max_prompt_tokens for part in config.parts.values()):
-        lines[-1] += " That length is assumed: set rollout.context to plan for another."
+        lines.append("That length is assumed. Set rollout.context to plan for another.")
     if chosen := measures(config, plan):
         lines.append(f"The run would turn on {' and '.join(chosen)} by itself.")
-    if plan.vllm_share:
-        lines.append(f"vLLM gets {plan.vllm_share:.0%} of each of its cards.")
+    share = f", which gets {plan.vllm_share:.0%} of each of its cards" if plan.vllm_share else ""
+    lines.append(f"This is with sampler.name={config.sampler.name}{share}.")
     verdict = "It fits" if plan.fits else "It does not fit"
     return "\n".join([*lines, f"{verdict}: the peak is {plan.peak / GB:.1f} of {plan.memory / GB:.1f} GB."])
 
@@ -55,7 +55,7 @@ def shortfall(config: Config, plan: MemoryPlan) -> str:
     fixes = [
         *["set model.lora=true or model.freeze"] * is_full,
         "lower rollout.context",
-        "share the model among more GPUs with cluster.learners",
+        "shard the model over more devices with cluster.learners",
         *(f"remove {key}" for key, is_set in settings.items() if is_set),
     ]
     beside = f" beside teacher.name={config.teacher.name}" * bool(config.teacher.name)

@@ -42,7 +42,7 @@ def test_dockers_proxies_stay_out_of_a_trial_and_their_passwords_out_of_a_build(
 
     class Engine(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"ApiVersion": "1.41"} if "version" in self.path else [])
+            self.reply(200 if "version" in self.path else 404, {"ApiVersion": "1.41", "message": "None"})
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))

@@ -28,6 +28,7 @@ BROKEN = {
     "several steps": {"task_toml": "[[steps]]\nname = 'a'"},
     "GPUs": {"task_toml": "[environment]\ngpus = 1"},
     "separate": {"task_toml": "[verifier]\nenvironment_mode = 'separate'"},
+    "for its verifier": {"task_toml": "[verifier.environment]"},
 }
 
 

@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback, with no node."""
+"""A real Kubernetes API server and scheduler on loopback, with no node."""
 
 import json
 import socket
@@ -49,6 +49,9 @@ def api_server(programs, folder):
         while not _has_namespace(port):
             assert time.monotonic() < deadline, (folder / "log").read_text()[-2000:]
             time.sleep(0.3)
+        scheduler = [f"--kubeconfig={kubeconfig}", "--secure-port=0", "--leader-elect=false"]
+        process = stack.enter_context(subprocess.Popen([programs / "kube-scheduler", *scheduler], stderr=log))
+        stack.callback(process.kill)
         yield kubeconfig
 
 

@@ -177,7 +177,7 @@ async def _prepare(
             with Path(rootfs).open("rb") as archive:
                 await in_thread(prepare_from_archive, task, archive)
         elif docker:
-            await in_thread(prepare_from_docker, task, settings.sandbox)
+            await prepare_from_docker(task, settings.sandbox)
         else:
             await prepare_on_host(task, settings.sandbox)
     except SandboxError as error:

@@ -1,9 +1,11 @@
 """What a back end does: it starts the warden in a fresh sandbox, and hands over its input and output."""
 
+import secrets
+import select
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +18,7 @@ KEPT_RIGHTS = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 LABEL = "espalier-trial"
 SCRATCH = ("/tests", "/logs", "/solution", "/harness")
 """Empty folders that any user can write in."""
+_SECONDS_BETWEEN_PINGS = 10
 
 
 class SandboxError(EspalierError):
@@ -62,7 +65,7 @@ class Backend(ABC):
 
     @abstractmethod
     def start(self, line: socket.socket) -> None:
-        """Joins `line` to the warden, and closes it when the warden ends."""
+        """Joins `line` to the warden, and closes it when the warden ends. `NotReady` asks to try again."""
 
     @abstractmethod
     def remove(self) -> None:
@@ -83,6 +86,10 @@ class Backend(ABC):
         return 0
 
 
+def new_name() -> str:
+    return f"espalier-{secrets.token_hex(8)}"
+
+
 def join(
     line: socket.socket,
     send: Callable[[bytes], object],
@@ -93,8 +100,8 @@ def join(
 
     def inward() -> None:
         with suppress(Exception):
-            while block := line.recv(warden.BLOCK):
-                send(block)
+            for frame in _frames(line):
+                send(frame)
         with suppress(Exception):
             hang_up()
 
@@ -108,3 +115,21 @@ def join(
 
     for work in (inward, outward):
         threading.Thread(target=work, daemon=True).start()
+
+
+def _frames(line: socket.socket) -> Iterator[bytes]:
+    """With pings between them, or load balancers and kubelets would cut a quiet stream.
+
+    A ping is data, because Kubernetes does not count a WebSocket's own pings as use.
+    """
+    held, header, poll = bytearray(), warden.HEADER, select.poll()
+    poll.register(line, select.POLLIN)
+    while True:
+        while not poll.poll(1000 * _SECONDS_BETWEEN_PINGS):
+            yield header.pack(warden.PING, 0, 0)
+        if not (block := line.recv(warden.BLOCK)):
+            return
+        held += block
+        while len(held) >= header.size and len(held) >= (end := header.size + header.unpack_from(held)[2]):
+            yield bytes(held[:end])
+            del held[:end]

@@ -19,6 +19,7 @@ from espalier.sandbox.bubblewrap import MB
 from espalier.sandbox.bubblewrap_backend import BubblewrapBackend
 from espalier.sandbox.docker_backend import DockerBackend
 from espalier.sandbox.kubernetes_backend import KubernetesBackend
+from espalier.sandbox.waiting import Clock
 
 BACKENDS: dict[str, type[Backend]] = {
     "bubblewrap": BubblewrapBackend,
@@ -46,14 +47,14 @@ class Tunnel:
 
 
 @asynccontextmanager
-async def open_sandbox(spec: SandboxSpec) -> AsyncIterator["Sandbox"]:
+async def open_sandbox(spec: SandboxSpec, clock: Clock) -> AsyncIterator["Sandbox"]:
     backend = BACKENDS[spec.settings.backend](spec)
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     lost = None
     try:
         try:
-            await in_thread(backend.start, theirs)
+            await clock.call(backend.start, theirs)
         except BaseException:
             theirs.close()
             raise
@@ -85,8 +86,8 @@ class Sandbox:
         answer = await self._answer()
         self.variables, self.folder = answer["variables"], answer["folder"]
 
-    async def go_offline(self) -> None:
-        await in_thread(self._backend.go_offline)
+    async def go_offline(self, clock: Clock) -> None:
+        await clock.call(self._backend.go_offline)
 
     async def run(
         self,

@@ -1,30 +1,33 @@
 """A trial's sandbox as a Docker container with no network. The engine may be on another machine."""
 
 import functools
+import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from espalier.base.errors import InputError, import_extra
 from espalier.sandbox import warden
-from espalier.sandbox.backend import KEPT_RIGHTS, LABEL, SCRATCH, Backend, SandboxError, join
+from espalier.sandbox.backend import KEPT_RIGHTS, LABEL, SCRATCH, Backend, SandboxError, join, new_name
 from espalier.sandbox.passwords import without_logins
 from espalier.sandbox.settings import SandboxSettings
+from espalier.sandbox.waiting import Busy, NotReady, pull_fault, retrying
 
 _FRAME = struct.Struct(">BxxxI")
 _STDOUT = 1
 
 
 class DockerBackend(Backend):
-    _id: str | None = None
+    _name: str | None = None
+    """Ours, and not the engine's id, as the answer that holds the id may be lost."""
 
     @classmethod
     def check(cls, settings: SandboxSettings) -> None:
         try:
-            with _engine(settings) as api:
+            with suppress(Busy), _engine(settings) as api:
                 api.ping()
         except SandboxError as error:
             raise InputError(f"{error}. Start it, set env.sandbox.docker_host, or use bubblewrap.") from None
@@ -40,7 +43,9 @@ class DockerBackend(Backend):
 
     def start(self, line: socket.socket) -> None:
         spec, settings = self.spec, self.spec.settings
-        with _engine(settings) as api:
+        self._discard()
+        self._name = name = new_name()
+        with _engine(settings) as api, ExitStack() as unless_started:
             host = api.create_host_config(
                 auto_remove=True,
                 init=False,
@@ -56,8 +61,9 @@ class DockerBackend(Backend):
                 log_config={"type": "none"},
             )
             # Attached and not detached, so its input closes with the connection.
-            self._id = api.create_container(
+            container = api.create_container(
                 spec.image,
+                name=name,
                 entrypoint=spec.command,
                 stdin_open=True,
                 environment=dict(spec.variables),
@@ -65,25 +71,34 @@ class DockerBackend(Backend):
                 host_config=host,
                 use_config_proxy=False,  # or the client adds the user's proxies, with their passwords
             )["Id"]
-            attached = api.attach_socket(self._id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
-            api.start(self._id)
+            attached = api.attach_socket(container, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+            unless_started.callback(attached.close)
+            api.start(container)
+            unless_started.pop_all()
         stream: socket.socket = getattr(attached, "_sock", attached)
         stream.settimeout(None)
-        blocks = self._output(attached)
+        blocks = self._output(attached, stream)
         join(line, stream.sendall, lambda: next(blocks, b""), lambda: stream.shutdown(socket.SHUT_RDWR))
 
     def remove(self) -> None:
-        if self._id is not None:
-            with suppress(SandboxError), _engine(self.spec.settings) as api:  # it may be going already
-                api.remove_container(self._id, force=True)
+        with suppress(NotReady):
+            retrying(self._discard)
 
-    def _output(self, attached: Any) -> Iterator[bytes]:
-        from docker.utils.socket import read_exactly
+    def _discard(self) -> None:
+        try:
+            if self._name is not None:
+                with _engine(self.spec.settings) as api:
+                    api.remove_container(self._name, force=True)
+        except NotReady:
+            raise
+        except SandboxError:  # it may be going already
+            pass
 
-        with attached:
+    def _output(self, attached: Any, stream: socket.socket) -> Iterator[bytes]:
+        with closing(attached):
             while True:
-                source, length = _FRAME.unpack(read_exactly(attached, _FRAME.size))
-                block = read_exactly(attached, length)
+                source, length = _FRAME.unpack(_exactly(stream, _FRAME.size))
+                block = _exactly(stream, length)
                 if source == _STDOUT:
                     yield block
                 else:
@@ -93,18 +108,26 @@ class DockerBackend(Backend):
 def provide_image(settings: SandboxSettings, name: str, context: Path | None, seconds: float) -> None:
     """Builds it from the folder `context`, or else pulls it, unless the engine has it."""
     with _engine(settings) as api:
-        if api.images(name):
-            return
+        from docker.errors import NotFound
+
+        with suppress(NotFound):
+            if api.inspect_image(name):  # a list of images would match the name as a pattern
+                return
         if context is None:
             steps = api.pull(name, stream=True, decode=True)
         else:
-            options = {"buildargs": _build_proxies(settings.docker_host), "use_config_proxy": False}
+            options = {
+                "buildargs": _build_proxies(_address(settings.docker_host).get("base_url")),
+                "use_config_proxy": False,
+            }
             steps = api.build(
                 str(context), tag=name, rm=True, forcerm=True, decode=True, timeout=int(seconds), **options
             )
         for step in steps:
             if "error" in step:
-                raise SandboxError(f"The image {name} could not be made: {step['error']}")
+                is_own_step = "returned a non-zero code" in step["error"]  # which quotes the task's command
+                kind = SandboxError if is_own_step else pull_fault(step["error"])
+                raise kind(f"The image {name} could not be made: {step['error']}")
 
 
 def export_image(settings: SandboxSettings, name: str, file: IO[bytes]) -> dict[str, Any]:
@@ -120,6 +143,16 @@ def export_image(settings: SandboxSettings, name: str, file: IO[bytes]) -> dict[
         return dict(api.inspect_image(name)["Config"] or {})
 
 
+def _exactly(stream: socket.socket, count: int) -> bytes:
+    """The client's own reader polls the descriptor first, and so never sees what TLS has already read."""
+    found = b""
+    while len(found) < count:
+        if not (block := stream.recv(count - len(found))):
+            raise EOFError
+        found += block
+    return found
+
+
 def _build_proxies(engine: str | None) -> dict[str, str]:
     """Those of Docker's config, without their passwords: a task's RUN steps could send them anywhere."""
     from docker.utils.config import load_general_config
@@ -132,19 +165,49 @@ def _build_proxies(engine: str | None) -> dict[str, str]:
 
 @contextmanager
 def _engine(settings: SandboxSettings) -> Iterator[Any]:
-    docker = import_extra("docker", "docker")
+    import_extra("docker", "docker")
+    place = settings.docker_host
     try:
-        yield _client(settings.docker_host)
-    except (docker.errors.DockerException, OSError) as error:
+        place = _address(place).get("base_url")
+        yield _client(settings.docker_host, place, os.getpid())
+    except SandboxError:
+        raise
+    except Exception as error:  # the client's errors share no base
         reason = getattr(error, "explanation", None) or error
-        raise SandboxError(
-            f"Docker at {settings.docker_host or 'its default address'} failed: {reason}"
-        ) from None
+        raise _kind_of(error)(f"Docker at {place or 'its default address'} failed: {reason}") from None
+
+
+def _kind_of(error: Any) -> type[SandboxError]:
+    from docker.errors import APIError, DockerException
+    from requests import ConnectionError, Timeout
+    from urllib3.exceptions import ProtocolError
+
+    if type(error) is DockerException and error.__cause__:  # from a new client's first request
+        error = error.__cause__
+    if isinstance(error, APIError):
+        by_status = {429: Busy, 502: NotReady, 503: NotReady, 504: NotReady}
+        return by_status.get(error.status_code) or pull_fault(error.explanation or "")
+    is_cut_off = isinstance(error, ConnectionError | Timeout | ProtocolError)
+    return NotReady if is_cut_off and "certificate" not in str(error).lower() else SandboxError
+
+
+def _address(host: str | None) -> dict[str, Any]:
+    """The engine and its certificates, found in the order of Docker's own command."""
+    from docker.context import ContextAPI
+    from docker.context.config import get_current_context_name
+    from docker.utils import kwargs_from_env
+
+    name = os.environ.get("DOCKER_CONTEXT") or get_current_context_name() or "default"
+    if host or os.environ.get("DOCKER_HOST") or name == "default":
+        return dict(kwargs_from_env()) | ({"base_url": host} if host else {})
+    if (context := ContextAPI.get_context(name)) is None:
+        raise SandboxError(f"Docker has no engine by the name of its current context, {name}")
+    return {"base_url": context.Host, "tls": context.TLSConfig}
 
 
 @functools.cache
-def _client(host: str | None) -> Any:
+def _client(host: str | None, place: str | None, process: int) -> Any:
+    """One for each place and process, since it keeps its connections open."""
     import docker
 
-    options = docker.utils.kwargs_from_env() | ({"base_url": host} if host else {})
-    return docker.APIClient(**options, version="auto", timeout=50, max_pool_size=128)
+    return docker.APIClient(**_address(host), version="auto", timeout=50, max_pool_size=128)

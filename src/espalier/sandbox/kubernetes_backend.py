@@ -1,117 +1,80 @@
-"""A trial's sandbox as a pod. Some networks ignore NetworkPolicy, so a second container holds a firewall."""
+"""A trial's sandbox as a pod, which is reached through the API server alone."""
 
-import json
-import os
-import secrets
 import socket
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
-from espalier.base.errors import InputError, import_extra
-from espalier.sandbox.backend import KEPT_RIGHTS, LABEL, SCRATCH, Backend, SandboxError, SandboxSpec, join
+from espalier.base.errors import InputError
+from espalier.sandbox.backend import LABEL, Backend, SandboxError, SandboxSpec, join, new_name
+from espalier.sandbox.kubernetes_api import cluster, if_found
+from espalier.sandbox.kubernetes_pod import adapt, hindrance, pod_manifest, was_turned_away
 from espalier.sandbox.settings import SandboxSettings
+from espalier.sandbox.waiting import Busy, NotReady, retrying
 
 _SECONDS = 30
-_HOPELESS = ("ErrImageNeverPull", "InvalidImageName", "ImagePullBackOff", "CreateContainerConfigError")
-_FIREWALL = """read order || exit 0
-block() { $1 -A OUTPUT -o lo -j ACCEPT && $1 -A OUTPUT -j REJECT; }
-either() { block $1 || block $1-legacy; }
-either iptables && { [ ! -e /proc/net/if_inet6 ] || either ip6tables; } && echo offline"""
-
-
-def pod_manifest(name: str, spec: SandboxSpec) -> dict[str, Any]:
-    settings = spec.settings
-    volumes: list[dict[str, Any]] = [{"name": folder[1:], "emptyDir": {}} for folder in SCRATCH]
-    mounts: list[dict[str, Any]] = [{"name": folder[1:], "mountPath": folder} for folder in SCRATCH]
-    for number, mount in enumerate(spec.mounts):
-        volumes.append({"name": f"host-{number}", "hostPath": {"path": mount.host_path}})
-        mounts.append({"name": f"host-{number}", "mountPath": mount.mount_path, "readOnly": mount.read_only})
-    attached = {"stdin": True, "stdinOnce": True, "imagePullPolicy": "IfNotPresent"}
-    trial = {
-        "name": "trial",
-        "image": spec.image,
-        "command": [word.replace("$", "$$") for word in spec.command],
-        "env": [{"name": k, "value": v.replace("$", "$$")} for k, v in spec.variables.items()],
-        "volumeMounts": mounts,
-        "resources": {
-            "requests": {"cpu": str(spec.cpus or 0.1), "memory": f"{settings.memory_mb // 4}Mi"},
-            "limits": {"memory": f"{2 * settings.memory_mb}Mi"},
-        },
-        "securityContext": _rights(*KEPT_RIGHTS),
-    }
-    firewall = {
-        "name": "firewall",
-        "image": settings.firewall_image,
-        "command": ["sh", "-c", _FIREWALL],
-        "securityContext": _rights("NET_ADMIN", "NET_RAW"),
-    }
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "labels": {LABEL: "true"}},
-        "spec": {
-            "restartPolicy": "Never",
-            "activeDeadlineSeconds": max(1, int(settings.deadline)),
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "containers": [trial | attached, firewall | attached],
-            "volumes": volumes,
-        },
-    }
-
-
-def _rights(*names: str) -> dict[str, Any]:
-    return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"], "add": list(names)}}
 
 
 class KubernetesBackend(Backend):
     def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
-        self._name = f"espalier-{secrets.token_hex(8)}"
-        self._settings = spec.settings
-        self._is_removed = False
+        self._settings, self._name = spec.settings, new_name()
+        self._manifest = pod_manifest(self._name, spec)
+        self._pulls: dict[str, str] = {}
+        self._unplaced_at = time.monotonic()
+        """When the pod was last known to have no node."""
+        self._is_removed, self._making = False, threading.Lock()
 
     @classmethod
     def check(cls, settings: SandboxSettings) -> None:
         try:
-            with _cluster(settings) as api:
+            with suppress(Busy), cluster(settings) as api:
                 api.list_namespaced_pod(settings.namespace, limit=1, _request_timeout=_SECONDS)
         except SandboxError as error:
             raise InputError(f"{error}. Check env.sandbox.kubeconfig and env.sandbox.namespace.") from None
 
     @classmethod
     def clean(cls, settings: SandboxSettings, everything: bool) -> int:
-        with _cluster(settings) as api:
-            pods = api.list_namespaced_pod(
-                settings.namespace, label_selector=LABEL, _request_timeout=_SECONDS
-            )
-            ended = [pod for pod in pods.items if everything or pod.status.phase in ("Succeeded", "Failed")]
-            for pod in ended:
-                _delete(api, pod.metadata.name, settings.namespace)
+        def pods() -> Any:
+            with cluster(settings) as api:
+                return api.list_namespaced_pod(
+                    settings.namespace, label_selector=LABEL, _request_timeout=_SECONDS
+                ).items
+
+        ended = [pod for pod in retrying(pods) if everything or pod.status.phase in ("Succeeded", "Failed")]
+        for pod in ended:
+            retrying(partial(_delete, settings, pod.metadata.name))
         return len(ended)
 
     def start(self, line: socket.socket) -> None:
-        settings = self._settings
-        with _cluster(settings) as api:
-            manifest = pod_manifest(self._name, self.spec)
-            api.create_namespaced_pod(settings.namespace, manifest, _request_timeout=_SECONDS)
-            self._wait_until_running(api)
-            stream = self._attach(api, "trial")
+        if (status := self._status()) is None:
+            self._create()
+            raise NotReady("The pod has just been made")
+        if status.start_time is None:
+            self._unplaced_at = time.monotonic()
+        has_aged = time.monotonic() - self._unplaced_at > self._settings.start_timeout
+        if was_turned_away(status) or has_aged:  # by now its deadline would cut the trial short
+            _delete(self._settings, self._name)
+            self._name = self._manifest["metadata"]["name"] = new_name()
+            raise Busy(f"The pod is made again: {status.message or 'it has waited too long on its node'}")
+        if fault := hindrance(status, self._pulls):
+            raise fault
+        stream = self._attach("trial")
 
         def receive() -> bytes:
-            while True:
-                message = stream.recv()
-                if not message or (message[0] == 1 and message[1:]):
+            while message := stream.recv():
+                if message[0] == 1 and message[1:]:
                     return bytes(message[1:])
                 self.stderr = (self.stderr + message[1:].decode(errors="replace"))[-2000:]
+            return b""
 
         join(line, lambda block: stream.send_binary(b"\0" + block), receive, stream.abort)
 
     def go_offline(self) -> None:
         said = b""
-        with _cluster(self._settings) as api, closing(self._attach(api, "firewall")) as stream:
+        with cluster(self._settings), closing(self._attach("firewall")) as stream:
             stream.settimeout(_SECONDS)
             stream.send_binary(b"\0go\n")
             while b"offline" not in said and (message := stream.recv()):
@@ -122,68 +85,46 @@ class KubernetesBackend(Backend):
             )
 
     def remove(self) -> None:
-        self._is_removed = True
-        with suppress(SandboxError), _cluster(self._settings) as api:  # its deadline ends it in any case
-            _delete(api, self._name, self._settings.namespace)
+        with self._making:
+            self._is_removed = True
+        with suppress(SandboxError):  # its deadline ends it in any case
+            retrying(partial(_delete, self._settings, self._name))
 
-    def _wait_until_running(self, api: Any) -> None:
-        settings, start = self._settings, time.monotonic()
-        while not self._is_removed:
-            status = api.read_namespaced_pod(self._name, settings.namespace, _request_timeout=_SECONDS).status
-            states = [container.state for container in status.container_statuses or ()]
-            if states and all(state.running for state in states):
-                return
-            faults = [s.terminated or s.waiting for s in states if not s.running]
-            is_lost = any(s.terminated or (s.waiting and s.waiting.reason in _HOPELESS) for s in states)
-            waited = time.monotonic() - start
-            if is_lost or status.phase == "Failed" or waited > settings.start_timeout:
-                reason = "; ".join(fault.message or fault.reason for fault in faults if fault)
-                raise SandboxError(f"The pod did not start: {reason or status.message or status.phase}")
-            time.sleep(min(2.0, 0.1 + waited / 10))
-        _delete(api, self._name, settings.namespace)  # it may have been made after `remove` looked
-        raise SandboxError("The pod is no longer wanted")
+    def _status(self) -> Any:
+        """None if there is no pod. Only asking tells, since the answer to making it may have been lost."""
+        with cluster(self._settings) as api, if_found():
+            return api.read_namespaced_pod(
+                self._name, self._settings.namespace, _request_timeout=_SECONDS
+            ).status
+        return None
 
-    def _attach(self, api: Any, container: str) -> Any:
+    def _create(self) -> None:
+        self._unplaced_at = time.monotonic()
+        try:
+            with self._making, cluster(self._settings) as api:
+                if not self._is_removed:
+                    api.create_namespaced_pod(
+                        self._settings.namespace, self._manifest, _request_timeout=_SECONDS
+                    )
+        except SandboxError as error:
+            if not adapt(self._manifest, str(error)):
+                raise
+            self._create()
+
+    def _attach(self, container: str) -> Any:
         """A WebSocket, whose messages start with the number of their stream."""
-        from kubernetes.stream import stream
+        with cluster(self._settings) as shared:
+            from kubernetes.client import ApiClient, CoreV1Api
+            from kubernetes.stream import stream
 
-        streams = {"stdin": True, "stdout": True, "stderr": True}
-        attach, namespace = api.connect_get_namespaced_pod_attach, self._settings.namespace
-        client = stream(attach, self._name, namespace, container=container, _preload_content=False, **streams)
-        return client.sock
-
-
-def _delete(api: Any, name: str, namespace: str) -> None:
-    from kubernetes.client import ApiException
-
-    try:
-        api.delete_namespaced_pod(name, namespace, grace_period_seconds=0, _request_timeout=_SECONDS)
-    except ApiException as error:
-        if error.status != 404:
-            raise
+            api = CoreV1Api(ApiClient(shared.api_client.configuration))  # attaching changes its client
+            streams = {"stdin": True, "stdout": True, "stderr": True}
+            attach, namespace = api.connect_get_namespaced_pod_attach, self._settings.namespace
+            return stream(
+                attach, self._name, namespace, container=container, _preload_content=False, **streams
+            ).sock
 
 
-@contextmanager
-def _cluster(settings: SandboxSettings) -> Iterator[Any]:
-    """A client for each use, as attaching changes the one that it is given."""
-    kubernetes = import_extra("kubernetes", "kubernetes")
-    try:
-        configuration = kubernetes.client.Configuration()
-        if settings.kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
-            kubernetes.config.load_incluster_config(configuration)
-        else:
-            kubernetes.config.load_kube_config(settings.kubeconfig, None, configuration, persist_config=False)
-        configuration.retries = 1
-        with kubernetes.client.ApiClient(configuration) as client:
-            yield kubernetes.client.CoreV1Api(client)
-    except SandboxError:
-        raise
-    except Exception as error:  # the client's errors share no base
-        raise SandboxError(f"Kubernetes failed: {_reason(error)}") from None
-
-
-def _reason(error: Exception) -> str:
-    try:
-        return str(json.loads(getattr(error, "body", ""))["message"])
-    except (KeyError, TypeError, ValueError):
-        return " ".join(str(error).split()).rstrip(".")[:300]
+def _delete(settings: SandboxSettings, name: str) -> None:
+    with cluster(settings) as api, if_found():
+        api.delete_namespaced_pod(name, settings.namespace, grace_period_seconds=0, _request_timeout=_SECONDS)

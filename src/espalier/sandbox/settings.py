@@ -45,15 +45,15 @@ class SandboxSettings(Settings):
     output_mb: Positive = 16
     """The most that one command may print."""
     start_timeout: Seconds = 1200
-    """The seconds that a sandbox may take to start."""
+    """The seconds that a sandbox may take to start, without its wait for a busy cluster."""
     deadline: Seconds = 6000
-    """The whole life of a sandbox."""
+    """The whole life of a sandbox, without that wait."""
     registry: str | None = None
     """Where the tasks' images lie, each as `openswe-NAME:latest`."""
     inline_build: bool = False
     """On Kubernetes, follow a task's Dockerfile inside its pod."""
     docker_host: str | None = None
-    """The engine. By default, that of Docker's own variables."""
+    """The engine. By default, that of `DOCKER_HOST` or of Docker's current context."""
     kubeconfig: LocalPath | None = None
     """The file that names the cluster."""
     namespace: str = "default"

@@ -30,6 +30,8 @@ from typing import Any, Callable, Iterator
 HEADER = struct.Struct(">cII")
 """The kind of a frame, the connection that it is about, and the length of what follows."""
 REQUEST, ANSWER, DATA, STOP, OPEN, SEND, CLOSE = b"Q", b"A", b"D", b"X", b"O", b"S", b"C"
+PING = b"P"
+"""It keeps a quiet connection open, and is passed over."""
 BLOCK = 2**16
 SPARE_PROCESSES = 16
 """The kernel's limit is this far past ours, so that passing ours is seen."""
@@ -316,7 +318,7 @@ def main() -> None:
     }
     while True:
         kind, _, body = _receive()
-        if kind == REQUEST:  # any other frame is left over from the request before
+        if kind == REQUEST:  # any other frame is a ping, or left over from the request before
             name, arguments = json.loads(body)
             try:
                 answer = requests[name](**arguments)

@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from espalier.base.threads import in_thread
 from espalier.envs.coding.dockerfile import follow
 from espalier.envs.coding.task import Task, with_defaults
 from espalier.sandbox.backend import SandboxError, SandboxSpec
 from espalier.sandbox.client import Sandbox, open_sandbox
 from espalier.sandbox.docker_backend import provide_image
 from espalier.sandbox.settings import Mount, SandboxSettings, cache_folder
+from espalier.sandbox.waiting import Clock
 
 DEFAULT_WORKDIR = "/app"
 UNBUILT = "Its environment was not built. Build it with `espalier tasks prepare`."
@@ -74,14 +74,14 @@ def docker_image(task: Task, settings: SandboxSettings) -> str:
 
 @asynccontextmanager
 async def open_workspace(
-    task: Task, settings: SandboxSettings, mounts: Sequence[Mount] = ()
+    task: Task, settings: SandboxSettings, mounts: Sequence[Mount], clock: Clock
 ) -> AsyncIterator[Workspace]:
     settings = limits_of(task, settings).model_copy(update={"mounts": (*settings.mounts, *mounts)})
     own, workdir, cached = task.file.environment, task.workdir, None
     spec = SandboxSpec(settings, cpus=own.cpus)
     to_follow = None
     if settings.backend == "docker":
-        spec = replace(spec, image=await in_thread(docker_image, task, settings))
+        spec = replace(spec, image=await clock.call(docker_image, task, settings))
     elif settings.backend == "kubernetes":
         image = _registry_image(task, settings) or _mirrored(own.docker_image, settings)
         if image is None and settings.inline_build and task.dockerfile is not None:
@@ -100,12 +100,12 @@ async def open_workspace(
         image_file = json.loads((cached := CachedImage.of(task)).description.read_text())
         workdir = image_file["workdir"]
         spec = replace(spec, root=cached.root, writable=[workdir], variables=image_file["variables"])
-    async with open_sandbox(spec) as sandbox:
+    async with open_sandbox(spec, clock) as sandbox:
         variables = await follow(to_follow, sandbox, own.build_timeout_sec) if to_follow else {}
         if cached is not None:
             with cached.work.open("rb") as archive:
                 await sandbox.put(archive, workdir or DEFAULT_WORKDIR)
-        await sandbox.go_offline()
+        await sandbox.go_offline(clock)
         workdir = workdir or (DEFAULT_WORKDIR if sandbox.folder == "/" else sandbox.folder)
         yield Workspace(sandbox, workdir, variables | with_defaults(own.env))
 

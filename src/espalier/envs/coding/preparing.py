@@ -21,6 +21,7 @@ from espalier.sandbox.client import open_sandbox
 from espalier.sandbox.docker_backend import export_image
 from espalier.sandbox.passwords import without_logins
 from espalier.sandbox.settings import SandboxSettings
+from espalier.sandbox.waiting import Clock
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ async def prepare_on_host(task: Task, settings: SandboxSettings) -> None:
     writable = [f"/{_ADDED}", workdir]
     spec = SandboxSpec(limits_of(task, settings), writable=writable, variables=variables, is_online=True)
     with _filling(task) as cached, tempfile.TemporaryFile() as added, cached.work.open("wb") as work:
-        async with open_sandbox(spec) as sandbox:
+        async with open_sandbox(spec, Clock()) as sandbox:
             own = await follow(task.dockerfile, sandbox, task.file.environment.build_timeout_sec)
             await sandbox.take(workdir, ["."], work)
             await sandbox.remove(workdir)
@@ -50,11 +51,12 @@ async def prepare_on_host(task: Task, settings: SandboxSettings) -> None:
         _describe(cached, workdir, own)
 
 
-def prepare_from_docker(task: Task, settings: SandboxSettings) -> None:
+async def prepare_from_docker(task: Task, settings: SandboxSettings) -> None:
+    image = await Clock().call(docker_image, task, settings)
     with tempfile.TemporaryFile() as archive:
-        config = export_image(settings, docker_image(task, settings), archive)
+        config = await in_thread(export_image, settings, image, archive)
         variables = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        prepare_from_archive(task, archive, config.get("WorkingDir"), variables)
+        await in_thread(prepare_from_archive, task, archive, config.get("WorkingDir"), variables)
 
 
 def prepare_from_archive(

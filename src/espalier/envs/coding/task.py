@@ -29,7 +29,15 @@ class Phase(_Table):
     timeout_sec: _Amount | None = None
     user: str | None = None
     env: dict[str, str] = {}
+
+
+class Verifier(Phase):
     environment_mode: str | None = None
+    environment: dict[str, Any] | None = None
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment_mode == "separate" or self.environment is not None
 
 
 class Environment(_Table):
@@ -53,7 +61,7 @@ class Environment(_Table):
 
 class TaskFile(_Table):
     agent: Phase = Phase()
-    verifier: Phase = Phase()
+    verifier: Verifier = Verifier()
     solution: Phase = Phase()
     environment: Environment = Environment()
     steps: list[Any] | None = None
@@ -123,7 +131,7 @@ def _read(folder: Path, row: Mapping[str, Any]) -> Task:
     context, environment = folder / "environment", file.environment
     unsupported = {
         "several steps": file.steps,
-        "a separate environment for its verifier": file.verifier.environment_mode == "separate",
+        "a separate environment for its verifier": file.verifier.is_separate,
         "GPUs": environment.gpus,
         environment.os: environment.os.lower() != "linux",
         "several containers": any(context.glob("docker-compose.y*ml")),

@@ -19,6 +19,7 @@ from espalier.envs.harnessed import Ending, ProxyAccess, Verdict
 from espalier.sandbox.backend import RequestFailed, SandboxError
 from espalier.sandbox.client import CommandResult, Tunnel
 from espalier.sandbox.settings import Mount, SandboxSettings
+from espalier.sandbox.waiting import Clock
 
 Work = Callable[[Workspace], Awaitable[CommandResult]]
 
@@ -46,16 +47,13 @@ async def run_trial(
     """
     notes: dict[str, Any] = {"task": task.name, "folder": str(task.folder)}
     start, has_begun = time.monotonic(), False
+    clock = Clock(timeout := asyncio.timeout(settings.start_timeout))
     try:
-        async with (
-            asyncio.timeout(settings.start_timeout) as clock,
-            open_workspace(task, settings, mounts) as workspace,
-        ):
+        async with timeout, open_workspace(task, settings, mounts, clock) as workspace:
             with tempfile.TemporaryFile() as history:
                 before = await _hide_history(workspace, history)
-                clock.reschedule(
-                    asyncio.get_running_loop().time() + settings.deadline - (time.monotonic() - start)
-                )
+                spent = time.monotonic() - start - clock.waited
+                timeout.reschedule(asyncio.get_running_loop().time() + settings.deadline - spent)
                 has_begun = True
                 ran = await work(workspace)
                 notes |= {"agent_output": _shortened(ran.output), "agent_end": ran.ending}
@@ -68,14 +66,17 @@ async def run_trial(
     except TimeoutError:
         if has_begun:
             return _failed("timeout", "The sandbox passed env.sandbox.deadline", notes)
-        return Verdict("env_setup_failed", error="The sandbox passed env.sandbox.start_timeout", notes=notes)
+        cause = f". {clock.hindrance}" if clock.hindrance else ""
+        return Verdict(
+            "env_setup_failed", error=f"The sandbox passed env.sandbox.start_timeout{cause}", notes=notes
+        )
     except (OSError, SandboxError) as error:
         if isinstance(error, RequestFailed) and "agent_end" in notes:
             return _failed("error", f"The tests could not be run on what the agent left. {error}", notes)
         return Verdict("env_setup_failed", error=str(error), notes=notes)
-    killed = {"killed": float(ran.ending in ("output", "processes", "memory"))}
+    own = {"killed": float(ran.ending in ("output", "processes", "memory")), "waited": clock.waited}
     ending = "timeout" if late and verdict.reward is not None else verdict.ending
-    return replace(verdict, ending=ending, metrics={**verdict.metrics, **killed})
+    return replace(verdict, ending=ending, metrics={**verdict.metrics, **own})
 
 
 def by_harness(task: Task, harness: Harness, link: ProxyAccess, seconds: float) -> Work:

@@ -3,6 +3,9 @@
 import asyncio
 import json
 import math
+import os
+import signal
+import threading
 import time
 from itertools import repeat
 
@@ -235,18 +238,21 @@ def test_a_pod_that_fits_no_node_has_only_its_time_to_start(kubernetes, task):
     assert ("start_timeout" in error, "Insufficient cpu" in error, kubernetes.made) == (True, True, {})
 
 
-def test_a_wait_can_be_interrupted_and_leaves_no_pod(kubernetes, task, monkeypatch, caplog):
-    monkeypatch.setattr(waiting.Busy, "pause", lambda *_: 1000)
-    kubernetes.statuses = repeat(unscheduled("0/1 nodes are available: 1 Too many pods."))
+@pytest.mark.parametrize("when", ["trial", "reading"])
+def test_ctrl_c_ends_a_wait_and_leaves_no_pod(kubernetes, tmp_path, monkeypatch, when):
+    def long_pause(*_):
+        pods.extend(kubernetes.made)
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return 20
 
-    async def interrupt():
-        running = asyncio.create_task(idle_trial(task, kubernetes))
-        while "Too many pods" not in caplog.text:
-            assert not running.done()
-            await asyncio.sleep(0.02)
-        assert kubernetes.made
-        running.cancel()
-        await asyncio.wait([running], timeout=10)
-        return running.cancelled()
-
-    assert (asyncio.run(interrupt()), kubernetes.made) == (True, {})
+    pods = []
+    monkeypatch.setattr(waiting.Busy, "pause", long_pause)
+    kubernetes.statuses = iter([unscheduled("0/1 nodes are available: 1 Too many pods.")])
+    task = make_task(tmp_path / "task", "echo pip install a" if when == "reading" else "true")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trial(task, sandbox=kubernetes.sandbox | {"inline_build": True})
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (len(pods), kubernetes.made, "trial" in kubernetes.asked) == (1, {}, False)

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
+from espalier.base.calls import loop_set_aside
 from espalier.base.keys import identity
 from espalier.base.progress import progress
 from espalier.envs.coding.images import UNBUILT, is_unbuilt, lacks_image
@@ -45,14 +45,13 @@ def faults_in_advance(tasks: Sequence[Task], settings: CodingSettings) -> dict[s
     faults = {task.name: UNBUILT for task in tasks if lacks_image(task, settings.sandbox)}
     doubted = [task for task in tasks if task.name not in faults and _is_doubted(task, settings)]
     if doubted:
-        with (
-            ThreadPoolExecutor(min(16, 2 * CORES)) as pool,
+        with (  # on this thread, so that a signal ends a wait for a busy cluster
+            loop_set_aside(),
+            asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
             progress("Trying", len(doubted), "tasks") as advance,
         ):
-            tried = pool.map(lambda task: _fault_on_trying(task, settings), doubted)
-            for task, fault in zip(doubted, tried, strict=True):
-                faults |= {task.name: fault} if fault else {}
-                advance()
+            tried = runner.run(_try_all(doubted, settings, advance))
+        faults |= {task.name: fault for task, fault in zip(doubted, tried, strict=True) if fault}
     return faults
 
 
@@ -83,9 +82,23 @@ def _is_doubted(task: Task, settings: CodingSettings) -> bool:
     return is_in_doubt and not (cache_folder() / "sound" / _key(task, settings)).exists()
 
 
-def _fault_on_trying(task: Task, settings: CodingSettings) -> str | None:
+async def _try_all(
+    tasks: Sequence[Task], settings: CodingSettings, advance: Callable[[], None]
+) -> list[str | None]:
+    slots = asyncio.Semaphore(min(16, 2 * CORES))
+
+    async def one(task: Task) -> str | None:
+        async with slots:
+            fault = await _fault_on_trying(task, settings)
+        advance()
+        return fault
+
+    return await asyncio.gather(*map(one, tasks))
+
+
+async def _fault_on_trying(task: Task, settings: CodingSettings) -> str | None:
     key = _key(task, settings)
-    control = _controls.get(key) or asyncio.run(_control(task, settings))
+    control = _controls.get(key) or await _control(task, settings)
     if control.ending == "env_setup_failed":
         return None  # its trials will say why
     _controls[key] = control

@@ -9,7 +9,6 @@ import signal
 import socket
 import time
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -32,10 +31,9 @@ from espalier.workers.ray_driver import RemoteLearners, open_worker_group
 from support.forking import forking_python
 from support.models import tiny_model
 from support.runs import metrics, tiny_config, weights
-from support.sharding import CASES, sharded_errors
 
 PRELOADED = (
-    *("espalier.workers.ray_actors", "espalier.workers.build", "espalier.learn.sharding"),
+    *("espalier.workers.ray_actors", "espalier.workers.build", "espalier.learn.shard_loading"),
     *("peft", "transformers.models.llama.modeling_llama"),
 )
 
@@ -77,19 +75,6 @@ def assert_same_traces(run, alone):
         rounded = (np.hstack(columns.pop(name), dtype=float, casting="unsafe") for columns in (ours, theirs))
         np.testing.assert_allclose(*rounded, atol=1e-3)
     assert ours == theirs
-
-
-def test_sharded_learners_give_one_processs_gradient(address, tmp_path):
-    """Each case is in `support/sharding.py`."""
-    config = load_config(tiny_config(cluster__address=address, cluster__learners=2))
-    with open_worker_group(config, trains=True) as group:
-        assert len({slot.node for slot in group.placement.learners}) == 2
-        task = ray.remote(num_cpus=1)(sharded_errors).options(
-            runtime_env={"env_vars": {"PYTHONPATH": str(Path(__file__).parents[1])}}
-        )
-        for errors in ray.get([task.remote(rank, tmp_path) for rank in range(2)], timeout=500):
-            assert errors.keys() == CASES.keys()
-            assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from espalier.sample.builtin import BuiltinSampler
 from espalier.sample.protocol import Request
 from espalier.sample.settings import SamplerSettings
 from espalier.trace.record import Decision
-from espalier.trace.routes import coverage, end_of_routes, unpack_routes
+from espalier.trace.routes import covered, end_of_routes, unpack_routes
 from espalier.trace.tokens import Tokens
 
 from support.models import sample_all, tiny_model, tiny_policy
@@ -55,7 +55,8 @@ def gap(policy, decisions):
 def test_replay_forces_the_experts_narrows_the_gap_and_leaves_the_router_a_gradient(layout):
     first, second = decisions = two_turns(tiny_policy("experts", replay_routing=True, layout=layout))
     recorded = np.concatenate([unpack_routes(d.routing)[1] for d in decisions])
-    assert (recorded.shape, unpack_routes(second.routing)[0], coverage(decisions)) == ((112, 2, 2), 69, 1)
+    known, tokens = covered(decisions)
+    assert (recorded.shape, unpack_routes(second.routing)[0], known) == ((112, 2, 2), 69, tokens)
 
     learner = perturbed(replay_routing=True, layout=layout)
     logprobs_of(learner, [second], Decoding(), 1000)
@@ -72,7 +73,7 @@ def test_replay_forces_the_experts_narrows_the_gap_and_leaves_the_router_a_gradi
     logprobs_of(learner, [second], Decoding(), 1000)
     assert learner.routers.chosen[69:].tolist() == recorded[69:].tolist()
     assert learner.routers.chosen[:69].tolist() != recorded[:69].tolist()
-    assert coverage([second]) == 43 / 112
+    assert covered([second]) == (43, 112)
 
 
 def test_tokens_keep_their_experts_across_new_weights():

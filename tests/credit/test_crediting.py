@@ -148,5 +148,7 @@ def test_kl_to_previous_sees_a_small_step_past_replies_that_did_not_move():
     for decision, now in logprobs_of(POLICY, decisions, Decoding(), 1024).items():
         decision.logprobs = [now.item() - 2e-4 * (decision.id == "5")]
     for seed in range(3):
-        found = kl_to_previous(POLICY, decisions, Decoding(), 150, seed)["kl_to_previous"]
+        found = kl_to_previous(
+            POLICY, {d: place for place, d in enumerate(decisions)}, Decoding(), 150, seed
+        )["kl_to_previous"]
         assert found == pytest.approx(2e-4**2 / 2 / 8, rel=0.1)

@@ -40,10 +40,19 @@ def sample_pairs(
 
 def measure(policy: Policy, pairs: Sequence[Pair], decoding: Decoding, max_tokens: int) -> dict[str, float]:
     prompts = list(dict.fromkeys(prompt for prompt, _ in pairs))
-    grid = [[Decision(id="", context=Tokens(x), tokens=z) for x in prompts] for _, z in pairs]
-    scores = logprobs_of(policy, [d for row in grid for d in row], Decoding(decoding.temperature), max_tokens)
+    parallel, table = policy.parallel, np.zeros((len(pairs), len(prompts)))
+    own = range(parallel.rank // parallel.width, len(prompts), parallel.size // parallel.width)
+    grid = {
+        Decision(id="", context=Tokens(prompts[column]), tokens=thinking): (row, column)
+        for row, (_, thinking) in enumerate(pairs)
+        for column in own
+    }
+    for decision, found in logprobs_of(
+        policy, list(grid), Decoding(decoding.temperature), max_tokens
+    ).items():
+        table[grid[decision]] = found.sum().item()
     return information_metrics(
-        np.array([[scores[decision].sum().item() for decision in row] for row in grid]),
+        np.sum(parallel.gather_shares(table), axis=0),
         np.array([prompts.index(prompt) for prompt, _ in pairs]),
         np.array([len(thinking) for _, thinking in pairs]),
     )

@@ -32,23 +32,26 @@ class Comparison(NamedTuple):
 def compare(
     student: Policy, teacher: Policy, views: Mapping[Decision, Decision], decoding: Decoding, max_tokens: int
 ) -> dict[Decision, Comparison]:
-    """`views` has each reply as the teacher reads it. Sharded learners all get the whole result.
+    """`views` has each reply as the teacher reads it.
 
     The mean of a token's log-ratio is minus the KL. As a baseline it adds no bias, and lowers the noise.
     """
     parallel, decisions = student.parallel, list(views)
     found: dict[Decision, Comparison] = {}
-    for block in _blocks(decisions, _PASSES_IN_A_BLOCK * max_tokens * parallel.size):
-        ours = _features(student, block, max_tokens)
-        theirs = _features(teacher, [views[decision] for decision in block], max_tokens)
-        for constrained in (False, True):
-            share = range(parallel.rank, len(block), parallel.size)
-            if own := [i for i in share if (block[i].allowed is not None) == constrained]:
-                lines = [torch.cat([features[i] for i in own]) for features in (ours, theirs)]
-                found |= _compare(student, teacher, [block[i] for i in own], lines[0], lines[1], decoding)
-    shares = parallel.gather({number: found[d] for number, d in enumerate(decisions) if d in found})
-    found = {decisions[number]: one for share in shares for number, one in share.items()}
-    if not all(math.isfinite(sum(one.credit)) for one in found.values()):
+    blocks = list(_blocks(decisions, _PASSES_IN_A_BLOCK * max_tokens * parallel.width))
+    blocks += [[]] * (max(parallel.gather(len(blocks))) - len(blocks))  # to join the passes of other shares
+    with parallel.whole_head(), teacher.parallel.whole_head():
+        for block in blocks:
+            ours = _features(student, block, max_tokens)
+            theirs = _features(teacher, [views[decision] for decision in block], max_tokens)
+            for constrained in (False, True):
+                turns = range(parallel.place, len(block), parallel.width)
+                if own := [i for i in turns if (block[i].allowed is not None) == constrained]:
+                    first, second = (torch.cat([features[i] for i in own]) for features in (ours, theirs))
+                    found |= _compare(student, teacher, [block[i] for i in own], first, second, decoding)
+    parts = parallel.gather_in_team({number: found[d] for number, d in enumerate(decisions) if d in found})
+    found = {decisions[number]: one for part in parts for number, one in part.items()}
+    if parallel.for_any(not all(math.isfinite(sum(one.credit)) for one in found.values())):
         raise NonFiniteError("The KL to the teacher is not finite.")
     return found
 
@@ -64,16 +67,16 @@ def _blocks(decisions: Sequence[Decision], most: int) -> Iterator[list[Decision]
 
 
 def _features(policy: Policy, decisions: Sequence[Decision], max_tokens: int) -> list[Tensor]:
-    """Where each one's drawn tokens are predicted. Two models' tries may be shared out differently."""
+    """Where each one's drawn tokens are predicted. A team deals out two models' tries differently."""
     found: dict[Decision, Tensor] = {}
     for batch, features in policy.passes(decisions, max_tokens):
         for chunk in chunks(policy, batch):
             lines = features[chunk.nodes].split([len(decision.drawn) for decision in chunk.decisions])
             found.update(zip(chunk.decisions, lines, strict=True))
-    if policy.parallel.size > 1:  # a view would be pickled with all of its chunk
+    if policy.parallel.width > 1:  # a view would be pickled with all of its chunk
         own = {number: found[d].to("cpu", copy=True) for number, d in enumerate(decisions) if d in found}
-        for share in policy.parallel.gather(own):
-            found |= {decisions[number]: lines.to(policy.device) for number, lines in share.items()}
+        for part in policy.parallel.gather_in_team(own):
+            found |= {decisions[number]: lines.to(policy.device) for number, lines in part.items()}
     return [found[decision] for decision in decisions]
 
 

@@ -1,9 +1,9 @@
 """The gradient of one update, the same however it is cut into micro-batches."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from math import fsum
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from espalier.learn.losses import Loss, LossInputs
 from espalier.learn.scoring import chunks, logprobs_of, score
 from espalier.model.decoding import Decoding
 from espalier.model.hardware import is_out_of_memory
+from espalier.model.parallel import ParallelContext
 from espalier.model.policy import Policy
 from espalier.trace.advantage import AnyAdvantage, PerToken, at_drawn, attached_to, value_of
 from espalier.trace.record import Decision
@@ -23,6 +24,8 @@ Sums = defaultdict[str, float]
 
 @dataclass(frozen=True)
 class Update:
+    """Of a sharded learner, its own part."""
+
     advantages: Mapping[Decision, AnyAdvantage]
     """Every reply that counts in the average."""
     needed: Sequence[Decision]
@@ -55,13 +58,16 @@ def units(loss: Loss, decisions: Iterable[Decision]) -> list[list[Decision]]:
     return list(found.values())
 
 
-def relative_shares(loss: Loss, shares: Mapping[Decision, float]) -> dict[Decision, float]:
+def relative_shares(
+    loss: Loss, shares: Mapping[Decision, float], parallel: ParallelContext
+) -> dict[Decision, float]:
     """The shares of a step's replies, over their mean, which makes the loss a weighted average.
 
     The mean is the whole step's, or a minibatch that holds only forks would weigh as much as any other.
     """
     sizes = [len(decision.drawn) if loss.average == "token" else 1 for decision in shares]
-    mean = fmean(list(shares.values()), sizes) if shares else 1.0
+    weighted = fsum(share * size for share, size in zip(shares.values(), sizes, strict=True))
+    mean = parallel.total(weighted) / max(1, parallel.total(sum(sizes)))
     return {decision: share / mean for decision, share in shares.items()}
 
 
@@ -69,7 +75,9 @@ def accumulate_gradient(
     policy: Policy, loss: Loss, decoding: Decoding, update: Update, max_tokens: int
 ) -> Sums:
     """Adds to the weights' gradients, and returns sums for the step's metrics."""
-    parts = _parts(loss, update)
+    parts = _parts(loss, update, policy.parallel)
+    attached = {name for one in update.advantages.values() for name in attached_to(one)}
+    names = set[str]().union(*policy.parallel.gather(attached))
     pooled = _pooled_ratios(policy, loss, decoding, update, max_tokens)
     sums: Sums = defaultdict(float)
     for batch, features in policy.passes(update.needed, max_tokens):
@@ -78,7 +86,9 @@ def accumulate_gradient(
             nodes = torch.from_numpy(chunk.nodes).to(features.device)
             lines = features.detach()[nodes].requires_grad_()
             logprobs, entropy = score(policy, lines, chunk.decisions, decoding, loss.entropy > 0)
-            terms = _token_losses(loss, update, chunk.decisions, logprobs, pooled, policy.version, sums)
+            terms = _token_losses(
+                loss, update, chunk.decisions, logprobs, pooled, names, policy.version, sums
+            )
             weights = terms.new_tensor([parts[d] for d in chunk.decisions for _ in d.drawn])
             (total := (terms - loss.entropy * entropy) @ weights).backward()
             assert lines.grad is not None
@@ -94,10 +104,13 @@ def accumulate_gradient(
     return everyones
 
 
-def _parts(loss: Loss, update: Update) -> dict[Decision, float]:
+def _parts(loss: Loss, update: Update, parallel: ParallelContext) -> dict[Decision, float]:
     """The weight in the update's loss of each token of a reply."""
-    alike = [list(update.advantages)] if loss.average == "token" else units(loss, update.advantages)
-    sizes = [len(alike) * sum(len(d.drawn) for d in unit) for unit in alike]
+    if loss.average == "token":
+        tokens = parallel.total(sum(len(d.drawn) for d in update.advantages))
+        return {d: update.shares.get(d, 1.0) / tokens for d in update.advantages}
+    count = parallel.total(len(alike := units(loss, update.advantages)))
+    sizes = [count * sum(len(d.drawn) for d in unit) for unit in alike]
     return {
         d: update.shares.get(d, 1.0) / size for unit, size in zip(alike, sizes, strict=True) for d in unit
     }
@@ -111,8 +124,8 @@ def _pooled_ratios(
         return {}
     stale = [d for d in update.needed if not update.is_fresh(d, policy.version)]
     changes: dict[Decision, float] = {}
+    found = logprobs_of(policy, stale, decoding, max_tokens) if policy.parallel.for_any(stale) else {}
     if stale:
-        found = logprobs_of(policy, stale, decoding, max_tokens)
         now = torch.cat([found[d] for d in stale])
         parts = (now - update.old_logprobs(stale, now)).split([len(d.drawn) for d in stale])
         changes = dict(zip(stale, torch.stack([part.sum() for part in parts]).tolist(), strict=True))
@@ -137,6 +150,7 @@ def _token_losses(
     decisions: Sequence[Decision],
     logprobs: Tensor,
     pooled: Mapping[Decision, float],
+    names: Collection[str],
     version: int,
     sums: Sums,
 ) -> Tensor:
@@ -158,7 +172,6 @@ def _token_losses(
     given = [update.advantages[decision] for decision in decisions]
     advantages = spread_over_tokens(map(value_of, given))
     advantages = advantages.where(mask, advantages[:, :1])  # a loss may read a reply's one number anywhere
-    names = {name for one in update.advantages.values() for name in attached_to(one)}
     values = {name: spread_over_tokens(attached_to(one).get(name, 0.0) for one in given) for name in names}
     ids = padded(lengths.new_tensor([d.tokens[i] for d in decisions for i in d.drawn]))
     old = torch.where(fresh, now, update.old_logprobs(decisions, now))

@@ -1,12 +1,10 @@
 """One step of learning: from decisions and their advantages to new weights."""
 
 import logging
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from statistics import fmean
 
 from torch import Tensor, nn
@@ -21,9 +19,9 @@ from espalier.learn.gradient import (
     correlation,
     is_current,
     relative_shares,
-    units,
 )
 from espalier.learn.losses import Loss
+from espalier.learn.minibatches import counted_replies, minibatches
 from espalier.learn.offload import offload_activations, offload_weights, on_device
 from espalier.learn.optimizer import Optimizer
 from espalier.learn.scoring import logprobs_of
@@ -33,7 +31,7 @@ from espalier.model.hardware import is_out_of_memory
 from espalier.model.policy import Policy
 from espalier.trace.advantage import AnyAdvantage, is_zero
 from espalier.trace.record import Decision
-from espalier.trace.routes import coverage
+from espalier.trace.routes import covered
 
 _log = logging.getLogger(__name__)
 
@@ -67,22 +65,23 @@ class Learner:
         rate: float,
         kl: float | None = None,
         shares: Mapping[Decision, float] | None = None,
+        places: Mapping[Decision, int] | None = None,
     ) -> dict[str, float]:
         """Train on the decisions, which come in the order of their trees.
 
         `kl` replaces `loss.kl`. `shares` are the decisions' shares of their trees, by default 1.
+        A sharded learner gets some of the batch, with their `places` in it, and the metrics of all of it.
         """
         loss = self._loss = self._loss if kl is None else self._loss.model_copy(update={"kl": kl})
-        counted = [d for d in advantages if d.drawn and not (loss.mask_truncated and d.truncated)]
+        parallel, counted = self._policy.parallel, counted_replies(loss, advantages)
         always = bool(loss.kl or loss.entropy or not loss.uses_advantages)
-        reference = self.reference_logprobs(counted) if loss.kl and counted else {}
-        needed = math.ceil(len(counted) / (self._settings.minibatch_size or math.inf))
-        parts = _split(units(loss, counted), max(needed, self._settings.minibatches))
+        reference = self.reference_logprobs(counted) if loss.kl and parallel.for_any(counted) else {}
+        parts = minibatches(loss, self._settings, counted, places, parallel)
         taught = [d for d in counted if always or not is_zero(advantages[d])]
-        corrected = is_corrected(loss, taught, self._policy.version)
+        corrected = parallel.for_any(is_corrected(loss, taught, self._policy.version))
         old = self._old_logprobs(taught, len(parts) * self._settings.epochs, corrected)
         weights = importance_weights(loss, old) if corrected else {}
-        relative = relative_shares(loss, {d: (shares or {}).get(d, 1.0) for d in counted})
+        relative = relative_shares(loss, {d: (shares or {}).get(d, 1.0) for d in counted}, parallel)
         shared = reference, old, self._policy.version, weights, relative
         updates = [
             Update(
@@ -92,30 +91,35 @@ class Learner:
             )
             for part in parts
         ]
-        updates = [update for update in updates if update.needed] * self._settings.epochs
+        updates = [update for update in updates if parallel.for_any(update.needed)] * self._settings.epochs
         sums: Sums = defaultdict(float)
         norms = []
         for update in updates:
             for name, value in self.gradient(update).items():
                 sums[name] += value
             norms.append(self.optimizer.step(rate))
+        flat = sum(len(d.context) + d.drawn[-1] for update in updates for d in update.needed)
         metrics = {
             "loss": sums["loss"] / max(1, len(updates)),
             "grad_norm": fmean(norms) if norms else 0.0,
             "updates": len(updates),
-            "tokens/flat": sum(len(d.context) + d.drawn[-1] for update in updates for d in update.needed),
+            "tokens/flat": parallel.total(flat),
             "tokens/learner": int(sums["computed"]),
         }
         means = {"logprob_gap": ("gap", "gap_tokens"), "kl_to_start": ("kl", "kl_tokens")}
         metrics |= correlation(sums)
         if sums["weights^2"]:
             metrics["ess"] = sums["weights^1"] ** 2 / sums["weights^0"] / sums["weights^2"]
-        if self._policy.routers is not None and counted:
-            metrics["routing_coverage"] = coverage(counted)
+        if self._policy.routers is not None and parallel.for_any(counted):
+            known, tokens = map(parallel.total, covered(counted))
+            metrics["routing_coverage"] = known / max(1, tokens)
         return metrics | {name: sums[total] / sums[n] for name, (total, n) in means.items() if sums[n]}
 
     def gradient(self, update: Update) -> Sums:
-        """When memory runs out, start again with smaller micro-batches, which give the same gradient."""
+        """When memory runs out, start again with smaller micro-batches, which give the same gradient.
+
+        If one of several learners runs out, all of them start again.
+        """
         while True:
             try:
                 with self._recomputing():
@@ -125,6 +129,8 @@ class Learner:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
+            with self._recomputing():  # outside the handler, whose error holds on to the pass's tensors
+                self._policy.parallel.recover()
             self.optimizer.drop_gradient()
             self._shrink(update.needed)
 
@@ -140,19 +146,15 @@ class Learner:
         self, decisions: Sequence[Decision], updates: int, corrected: bool
     ) -> dict[Decision, Tensor]:
         """GSPO's range is narrower than the gap between two engines, so it too needs the learner's own."""
-        will_differ = updates > 1 or not all(is_current(d, self._policy.version) for d in decisions)
-        if decisions and (corrected or (self._loss.has_sequence_ratio and will_differ)):
+        for_any, version = self._policy.parallel.for_any, self._policy.version
+        will_differ = updates > 1 or for_any(not all(is_current(d, version) for d in decisions))
+        if for_any(decisions) and (corrected or (self._loss.has_sequence_ratio and will_differ)):
             return logprobs_of(self._policy, decisions, self._decoding, self.max_tokens)
         return {}
 
     def _shrink(self, decisions: Sequence[Decision]) -> None:
-        if self._policy.parallel.size > 1:  # the others are in the middle of the same update
-            raise EspalierError(
-                f"A learner is out of memory at {self.max_tokens} tokens a pass. Lower "
-                "optim.micro_batch_tokens, set optim.checkpointing=true or raise cluster.sequence_parallel, "
-                "and go on with --resume."
-            )
-        longest = max(len(decision.context) + len(decision.tokens) for decision in decisions)
+        own = max((len(decision.context) + len(decision.tokens) for decision in decisions), default=0)
+        longest = max(self._policy.parallel.gather(own))
         if self.max_tokens > (_FEWEST_TOKENS if self._policy.uses_trie else longest):  # a flat row is not cut
             self.max_tokens //= 2
             _log.warning("Out of memory while learning. Trying again with %d tokens a pass.", self.max_tokens)
@@ -191,9 +193,3 @@ def _enable_checkpointing(policy: Policy) -> list[nn.Module]:
             if "dropout" in name and isinstance(value, float):
                 setattr(layer, name, 0.0)
     return layers
-
-
-def _split(whole: Sequence[Sequence[Decision]], parts: int) -> list[list[Decision]]:
-    """Neighbours stay together, and so keep sharing their prefixes."""
-    cuts = [len(whole) * i // parts for i in range(parts + 1)]
-    return [[decision for unit in whole[start:end] for decision in unit] for start, end in pairwise(cuts)]

@@ -1,16 +1,18 @@
 """AdamW on fp32 master weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from espalier.base.errors import NonFiniteError
 from espalier.learn.settings import OptimSettings
+from espalier.model.parallel import own_rows
 from espalier.model.policy import Policy
 
 
@@ -53,11 +55,8 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Adam's moments for this process's rows."""
-        parallel, tensors = self._policy.parallel, dict[str, Tensor]()
-        for name, own in self._own.items():
-            if parallel.rank == 0 or own is not self._policy.masters[name]:
-                tensors |= {f"{name}/{key}": t for key, t in self._adam.state.get(own, {}).items()}
-        return tensors
+        own = self._own.items()
+        return {f"{name}/{key}": t for name, one in own for key, t in self._adam.state.get(one, {}).items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._adam.state.clear()
@@ -73,17 +72,18 @@ class Optimizer:
         save_file(tensors, path.with_stem(f"{path.stem}-{parallel.rank:05d}") if parallel.size > 1 else path)
 
     def load(self, path: Path) -> None:
-        """Whatever the number of processes that saved it."""
+        """Whatever the number of processes that saved it. Of the mapped files, it reads only its own rows."""
         files, state = [load_file(one) for one in sorted(path.parent.glob(f"{path.stem}*{path.suffix}"))], {}
         masters, weights = self._policy.masters, dict(self._policy.lm.named_parameters())
+        parallel = self._policy.parallel
         # The first release loaded only the text half of some multimodal models, and froze none of the others.
         renamed = {name.replace(".language_model.", "."): name for name in weights}
         for label in {label for file in files for label in file}:
             name, _, key = label.rpartition("/")
             name, parts = renamed.get(name, name), [file[label] for file in files if label in file]
             if name in masters or name not in weights:
-                whole = torch.cat(parts) if parts[0].dim() else parts[0]
-                state[f"{name}/{key}"] = _own_part(whole, masters[name])
+                rows = own_rows(len(masters[name]), parallel.rank, parallel.size) if parts[0].dim() else None
+                state[f"{name}/{key}"] = parts[0] if rows is None else _rows_of(parts, rows)
         self.restore(state)
 
     def _step_in_turns(self) -> None:
@@ -105,7 +105,7 @@ class Optimizer:
             master = self._policy.masters[name]
             if own is not master and master.grad is not None:
                 own.grad = _local(master.grad)
-            if own.grad is not None and (parallel.rank == 0 or own is not master):
+            if own.grad is not None:
                 counted.append(own.grad)
         norm = torch.nn.utils.get_total_norm(counted)
         return norm if parallel.size == 1 else norm.new_tensor(parallel.gather(float(norm))).norm()
@@ -115,12 +115,11 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 
-def _own_part(whole: Tensor, master: Tensor) -> Tensor:
-    """What this process holds of a tensor that is sharded as `master` is."""
-    if not (whole.dim() and isinstance(master, DTensor)):
-        return whole
-    sharded = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)
-    return sharded.to_local().to("cpu", copy=True)
+def _rows_of(parts: Sequence[Tensor], rows: slice) -> Tensor:
+    """Of the tensor that the parts make, one after the other."""
+    starts = accumulate(map(len, parts), initial=0)
+    pairs = zip(parts, starts, strict=False)
+    return torch.cat([part[max(0, rows.start - at) : max(0, rows.stop - at)] for part, at in pairs])
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -75,11 +75,11 @@ def logprobs_of(
             logprobs, _ = score(policy, features[chunk.nodes], chunk.decisions, decoding, False)
             lengths = [len(decision.drawn) for decision in chunk.decisions]
             found.update(zip(chunk.decisions, logprobs.split(lengths), strict=True))
-    if policy.parallel.size > 1:
+    if policy.parallel.width > 1:
         own = {number: found[d].tolist() for number, d in enumerate(decisions) if d in found}
-        for share in policy.parallel.gather(own):
+        for part in policy.parallel.gather_in_team(own):
             found |= {
-                decisions[number]: torch.tensor(row, device=policy.device) for number, row in share.items()
+                decisions[number]: torch.tensor(row, device=policy.device) for number, row in part.items()
             }
     return found
 

@@ -1,122 +1,112 @@
-"""Many learners on one model: FSDP2 over its layers, and Ulysses over the tokens of a pass.
+"""Many learners on one model: FSDP2 over all its weights, and Ulysses over the tokens of a pass.
 
-The embeddings and the output layer stay whole in each process, as the loss reads them in chunks whose
-number differs between processes.
+Each layer is gathered as a pass reaches it. The loss reads the output layer in chunks whose number differs
+between learners, so the weights outside the layers are gathered once for a run of passes.
 """
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor, nn
 
-from espalier.base.errors import InputError
+from espalier.base.errors import EspalierError
+from espalier.learn.exchanges import GATHER, Exchanges, Swap
+from espalier.model.hardware import is_out_of_memory
 from espalier.model.parallel import ParallelContext
 from espalier.model.policy import Policy
-from espalier.trace.record import Decision
-from espalier.trace.trie import balanced_shares
 
 T = TypeVar("T")
 
-_DONE, _LEARNING, _READING = range(3)
+
+class _Next(IntEnum):
+    """What a learner wants to do. All of them do the highest that any wants."""
+
+    WAIT = 0
+    GATHER_HEAD = 1
+    LEARN = 2
+    READ = 3
+    GIVE_UP = 4
 
 
-def shard(policy: Policy, device: torch.device, width: int) -> None:
-    """Moves a policy from the CPU onto the processes of the default group, `width` of them to a pass."""
-    name, heads = policy.lm.name_or_path, getattr(policy.config, "num_attention_heads", 0)
-    if width > 1 and not policy.uses_trie:
-        raise InputError(
-            f"{name} runs on flat rows, whose tokens cannot be split. Set cluster.sequence_parallel=1."
-        )
-    if heads % width:
-        raise InputError(
-            f"cluster.sequence_parallel={width} does not divide the {heads} heads of {name}. Change it."
-        )
-    dtype, body = policy.dtype, policy.lm.base_model
-    layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError(f"{name} has no layers that can be sharded. Set cluster.learners=1.")
-    inner = {parameter for layer in layers for parameter in layer.parameters()}
-    named = dict(policy.lm.named_parameters())
-    for key, parameter in named.items():
-        master = policy.masters.get(key, parameter)
-        if parameter in inner:
-            parameter.data = master.data  # FSDP keeps the fp32 weights, and makes its own working copies
-        else:
-            parameter.data = parameter.data.to(device)
-            master.data = master.data.to(device)
-    precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    options: dict[str, Any] = {
-        "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
-        "mp_policy": precision,
-    }
-    for layer in layers:
-        fully_shard(layer, **options)
-    fully_shard(
-        body,
-        ignored_params=set(body.parameters()) - {p for one in layers for p in one.parameters()},
-        **options,
-    )
-    policy.lm.to(device)
-    sharded = dict(policy.lm.named_parameters())
-    policy.masters |= {key: sharded[key] for key in policy.masters if named[key] in inner}
-    policy.parallel = parallel = ShardedPeers(policy, device, width)
-    parallel.idle(_LEARNING if policy.masters else _READING)  # FSDP notes what is trained at its first pass
-    policy.lm.zero_grad()
+class OuterWeights(nn.Module):
+    """The embeddings, the output layer and all else outside the layers, as one module for FSDP."""
+
+    def __init__(self, owners: Iterable[nn.Module]) -> None:
+        super().__init__()
+        for number, owner in enumerate(owners):  # without their children, among which may be layers
+            self.add_module(str(number), alone := nn.Module())
+            alone._parameters = owner._parameters
+
+    def forward(self, anything: Tensor) -> Tensor:
+        return anything.clone()
+
+    def scatter_gradient(self) -> None:
+        """FSDP does that at the end of a backward pass, for the weights that have one."""
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        if trained:
+            with torch.enable_grad():
+                self(trained[0].new_zeros(()).requires_grad_()).backward()
 
 
 class ShardedPeers(ParallelContext):
-    def __init__(self, policy: Policy, device: torch.device, width: int) -> None:
-        self._policy, self._device = policy, device
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(
+        self, policy: Policy, outer: Any, exchanges: Exchanges, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`outer` is the policy's `OuterWeights`."""
+        self._policy, self._outer, self._exchanges = policy, outer, exchanges
+        self.rank, self.size, self.device, self.dtype = dist.get_rank(), dist.get_world_size(), device, dtype
+        self._team: Any = None
+        self._doing, self._has_head = _Next.WAIT, False
+
+    def form_teams(self, width: int) -> None:
         self.place, self.width = self.rank % width, width
         self._team = dist.new_subgroups(width)[0] if width > 1 else None
 
-    def share(self, decisions: Sequence[Decision]) -> Sequence[Decision]:
-        return balanced_shares(decisions, self.size // self.width)[self.rank // self.width]
-
     def gather(self, own: T) -> list[T]:
-        found: list[Any] = [None] * self.size
-        dist.all_gather_object(found, own)
-        return found
+        return self._gather(own, self.size, None)
 
-    def before_pass(self) -> None:
-        self._wait_for(_LEARNING if torch.is_grad_enabled() else _READING)
+    def gather_in_team(self, own: T) -> list[T]:
+        return [own] if self._team is None else self._gather(own, self.width, self._team)
 
-    def after_passes(self) -> None:
-        self._wait_for(_DONE)
+    @contextmanager
+    def whole_head(self) -> Iterator[None]:
+        if self._has_head:
+            yield
+            return
+        self._wait_for(_Next.GATHER_HEAD)
+        with self._holding_head():
+            yield
 
-    def idle(self, kind: int) -> None:
-        """A pass that adds nothing, but takes part in the exchange of every layer's weights."""
-        with torch.set_grad_enabled(kind == _LEARNING):
-            features = self._policy.features_of(np.zeros(self.width, dtype=np.int64))
-            if features.requires_grad:
-                features.backward(torch.zeros_like(features))
+    def before_pass(self, tokens: int) -> None:
+        self._wait_for(_Next.LEARN if torch.is_grad_enabled() else _Next.READ)
+        self._exchanges.tokens = math.ceil(tokens / self.width)
 
-    def _wait_for(self, wanted: int) -> None:
-        """Tries differ in their passes, with and without gradient. The highest wish goes first."""
-        while True:
-            dist.all_reduce(kind := torch.tensor([wanted], device=self._device), dist.ReduceOp.MAX)
-            if int(kind) == wanted:
-                return
-            self.idle(int(kind))
+    def wait_for_all(self) -> None:
+        self._wait_for(_Next.WAIT)
+
+    def recover(self) -> None:
+        if self._doing != _Next.GIVE_UP:  # it was this learner that ran out
+            gc.collect()
+            _or_refuse(self._finish_broken_pass)
+            self._agree(_Next.GIVE_UP)
+        self._doing = _Next.WAIT
 
     def own_tokens(self, tokens: Tensor) -> Tensor:
         return self._padded(tokens).chunk(self.width)[self.place]
 
     def all_tokens(self, own: Tensor, count: int) -> Tensor:
-        return (
-            own
-            if self._team is None
-            else self._swap(own.expand(self.width, *own.shape)).flatten(0, 1)[:count]
-        )
+        if self._team is None:
+            return own
+        return self._swap(own.expand(self.width, *own.shape)).flatten(0, 1)[:count]
 
     def to_heads(self, own: Tensor, count: int) -> Tensor:
         if self._team is None:
@@ -131,29 +121,81 @@ class ShardedPeers(ParallelContext):
 
     def add_up_gradients(self, weights: Sequence[Tensor]) -> None:
         for weight in weights:
-            if isinstance(weight, DTensor):
-                if weight.grad is not None:
-                    weight.grad.mul_(self.size)  # FSDP takes the mean
-            else:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                dist.all_reduce(weight.grad)
+            if weight.grad is not None:
+                weight.grad.mul_(self.size)  # FSDP takes the mean
+
+    def _gather(self, own: T, size: int, group: Any) -> list[T]:
+        self.wait_for_all()
+        found: list[Any] = [None] * size
+        dist.all_gather_object(found, own, group)
+        return found
+
+    def _wait_for(self, wanted: _Next) -> None:
+        """Tries differ in their passes, with and without gradient, and a learner joins those of others."""
+        while True:
+            self._end_pass()
+            self._agree(wanted)
+            if self._doing == wanted:
+                return
+            if self._doing == _Next.GIVE_UP:
+                raise torch.OutOfMemoryError("Another learner is out of memory.")
+            self._idle()
+
+    def _agree(self, wanted: _Next) -> None:
+        dist.all_reduce(highest := torch.tensor([int(wanted)], device=self.device), dist.ReduceOp.MAX)
+        self._doing, self._exchanges.tokens = _Next(int(highest)), 1
+        self._exchanges.made.clear()
+
+    def _idle(self) -> None:
+        """A pass that adds nothing, but takes part in the exchange of every layer's weights."""
+        with torch.set_grad_enabled(self._doing == _Next.LEARN):
+            features = self._policy.features_of(np.zeros(self.width, dtype=np.int64))
+            if features.requires_grad:
+                features.backward(torch.zeros_like(features))
+
+    def _end_pass(self) -> None:
+        if self._doing == _Next.LEARN:  # after each pass, so that passes add up in fp32 and in shards
+            self._outer.scatter_gradient()
+
+    @contextmanager
+    def _holding_head(self) -> Iterator[None]:
+        self._outer.unshard()
+        self._has_head = True
+        try:
+            yield
+        finally:
+            self._has_head = False
+            self._outer.reshard()
+
+    def _finish_broken_pass(self) -> None:
+        """It also takes up the whole gradients that were left half made, which would be counted again."""
+        for root in (self._policy.lm.base_model, self._outer):
+            if not hasattr(root, "reset_iter_state"):
+                raise EspalierError(
+                    f"A learner is out of memory, and cannot try again with torch {torch.__version__}. "
+                    "Upgrade to 2.13 or lower optim.micro_batch_tokens, and go on with --resume."
+                )
+            root.reset_iter_state()
+        self._exchanges.made[GATHER] += self._doing != _Next.GATHER_HEAD  # the others have the head already
+        with self._exchanges.skipping_those_made(), self._holding_head():
+            if self._doing in (_Next.LEARN, _Next.READ):
+                self._idle()
+                self._end_pass()
 
     def _padded(self, tensor: Tensor) -> Tensor:
         return torch.cat([tensor, tensor.new_zeros(-len(tensor) % self.width, *tensor.shape[1:])])
 
     def _swap(self, parts: Tensor) -> Tensor:
-        return _Swap.apply(parts, self._team)  # type: ignore[no-any-return, no-untyped-call]
+        return Swap.apply(parts, self._exchanges, self._team)  # type: ignore[no-any-return, no-untyped-call]
 
 
-class _Swap(torch.autograd.Function):
-    """Part i goes to process i. The gradient goes back the same way."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, team: Any) -> Tensor:
-        ctx.team, parts = team, parts.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(parts), parts, group=team)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Swap.forward(ctx, gradient, ctx.team), None
+def _or_refuse(empty_pass: Callable[[], None]) -> None:
+    try:
+        empty_pass()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise EspalierError(
+            "A learner is out of memory even in a pass of one token. Raise cluster.learners and go on with "
+            "--resume, or start a new run with model.lora=true."
+        ) from None

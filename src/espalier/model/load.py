@@ -3,6 +3,8 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from espalier.base.errors import InputError
-from espalier.model.adapters import PREFIX
+from espalier.model.adapters import PREFIX, Adapter
 from espalier.model.checks import check_embeds
 from espalier.model.cpu.linear import use_cpu_linear
 from espalier.model.cpu.norm import use_cpu_norms
@@ -38,6 +40,35 @@ from espalier.model.value import ValueModel
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Where a model is read from, and the precision that it is to be kept in."""
+
+    name: str
+    revision: str | None
+    dtype: torch.dtype
+    to_merge: Adapter | None
+
+    def read(self) -> Any:
+        if self.to_merge:
+            return merged(read_model(self.name, self.revision, torch.float32), self.to_merge)
+        return read_model(self.name, self.revision, self.dtype)
+
+
+class Placement:
+    """Where a model's weights go: here whole onto one device, and in `learn/shard_loading.py` into shards."""
+
+    def read(self, weights: Weights, device: torch.device) -> Any:
+        _cast(lm := weights.read(), device, weights.dtype)
+        return lm
+
+    @contextmanager
+    def placing(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+        """Once it is known what is trained. Within it, the model runs as it would alone."""
+        _make_masters(policy, dtype)
+        yield
+
+
 def load_policy(
     settings: ModelSettings,
     *,
@@ -45,6 +76,7 @@ def load_policy(
     checkpoint: Path | None = None,
     adapted: bool = False,
     seed: int = 0,
+    placement: Placement | None = None,
 ) -> Policy:
     """The model that the settings name, or `checkpoint`: whole weights, or an adapter of that model."""
     device = pick_device(settings.device)
@@ -56,12 +88,9 @@ def load_policy(
         (str(checkpoint), None) if checkpoint and not start else (settings.name, settings.revision)
     )
     tokenizer = read_tokenizer(*text_source(settings, checkpoint))
-    if start and not lora:
-        lm = merged(read_model(name, revision, torch.float32), start)
-    else:
-        lm = read_model(name, revision, loaded_as)
+    placement = placement or Placement()
+    lm = placement.read(Weights(name, revision, loaded_as, None if lora else start), device)
     policy = Policy(lm, tokenizer)
-    _cast(policy, device, loaded_as)
     if device.type == "cpu":
         use_cpu_linear(policy.lm)
     if lora:
@@ -70,16 +99,17 @@ def load_policy(
     check_embeds(tokenizer.name_or_path, lm, tokenizer)
     if trainable:
         freeze(policy.lm, settings.freeze)
-        _make_masters(policy, dtype)
     else:
         policy.lm.requires_grad_(False)
     policy.lm.eval()  # dropout would give the sampler and the learner different log-probs
-    _choose_layout(policy, settings)
-    if not policy.uses_trie:
-        check_flat_rows(policy)
-    elif device.type == "cpu":
-        use_cpu_norms(policy.lm)
-    policy.routers = Routers(policy.lm) if settings.replay_routing else None
+    routers = Routers(policy.lm) if settings.replay_routing else None
+    with placement.placing(policy, device, dtype):
+        _choose_layout(policy, settings)
+        if not policy.uses_trie:
+            check_flat_rows(policy)
+        elif device.type == "cpu":
+            use_cpu_norms(policy.lm)
+    policy.routers = routers
     return policy
 
 
@@ -91,7 +121,7 @@ def load_value_model(settings: ModelSettings, checkpoint: Path | None = None) ->
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = ValueModel(read_value_model(name, revision).eval(), tokenizer)
-        _cast(model, device, torch.float32)
+        _cast(model.lm, device, torch.float32)
         head = model.head.weight.data.clone()
         model.head.weight.data.normal_()  # the check of the trie needs values that differ
     if hasattr(model.lm, "score") and settings.layout != "flat":  # the head of a causal model
@@ -165,12 +195,12 @@ def load_trained(policy: Policy, weights: Mapping[str, Tensor], version: int) ->
     policy.version = version
 
 
-def _cast(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+def _cast(lm: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Buffers keep their precision: rotary frequencies in bf16 would move every position."""
-    for parameter in policy.lm.parameters():
+    for parameter in lm.parameters():
         # The copy also frees a parameter from the file that it may be mapped from.
         parameter.data = parameter.data.to(device, dtype, copy=True)
-    policy.lm.to(device)
+    lm.to(device)
 
 
 def freeze(lm: Any, patterns: tuple[str, ...], key: str = "model.freeze") -> None:

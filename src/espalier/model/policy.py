@@ -62,11 +62,11 @@ class Policy:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.lm.get_input_embeddings().weight.device)
+        return self.parallel.device or torch.device(self.lm.get_input_embeddings().weight.device)
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.lm.get_input_embeddings().weight.dtype
+        dtype: torch.dtype = self.parallel.dtype or self.lm.get_input_embeddings().weight.dtype
         return dtype
 
     @property
@@ -83,19 +83,18 @@ class Policy:
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def passes(self, decisions: Sequence[Decision], max_tokens: int) -> Iterator[tuple[MicroBatch, Tensor]]:
-        """Micro-batches, each with a line of features for each node. A sharded learner gets only its share.
+        """Micro-batches, each with a line of features for each node.
 
         For a gradient, each one's backward pass must run before the next is asked for. The features
         are what `logits` takes: hidden states, or with an unusual output layer the model's own logits.
         """
-        own = self.parallel.share(decisions)
-        try:
-            yield from (
-                self._trie_passes(own, max_tokens) if self.uses_trie else self._flat_passes(own, max_tokens)
-            )
-        finally:
-            self._force(None)
-        self.parallel.after_passes()
+        each = self._trie_passes if self.uses_trie else self._flat_passes
+        with self.parallel.whole_head():
+            try:
+                yield from each(decisions, max_tokens)
+            finally:
+                self._force(None)
+            self.parallel.wait_for_all()
 
     def features_of(self, tokens: Indices) -> Tensor:
         """Of one sequence, routed as the model likes."""
@@ -177,7 +176,7 @@ class Policy:
         routes = routes_by_node(trie.paths(), len(trie.tokens)) if self.routers else None
 
         def run(tokens: Indices, nodes: Indices, branches: Sequence[Branch], store: Store) -> Tensor:
-            self.parallel.before_pass()
+            self.parallel.before_pass(len(tokens))
             self._force(None if routes is None else routes[nodes])
             return self.hidden(tokens, self._layout(branches, store))
 
@@ -202,7 +201,7 @@ class Policy:
         self, decisions: Sequence[Decision], max_tokens: int
     ) -> Iterator[tuple[FlatRows, Tensor]]:
         for rows in build_rows(decisions, max_tokens, self._kind_of_row):
-            self.parallel.before_pass()
+            self.parallel.before_pass(rows.tokens.size)
             self._force(routes_by_node(rows.paths(), rows.tokens.size) if self.routers else None)
             yield rows, self._flat_features(rows)
 

@@ -13,7 +13,7 @@ from espalier.trace.routes import Routes
 
 class Routers:
     def __init__(self, lm: Any) -> None:
-        found = {name: module for name, module in lm.named_modules() if _is_router(module)}
+        found = {name: module for name, module in lm.named_modules() if is_router(module)}
         if not found:
             raise InputError(
                 f"{lm.name_or_path} has no router that can be replayed. Set model.replay_routing=false."
@@ -47,7 +47,7 @@ class Routers:
         return logits, weights, chosen
 
 
-def _is_router(module: nn.Module) -> bool:
+def is_router(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Router") and isinstance(getattr(module, "weight", None), Tensor)
 
 

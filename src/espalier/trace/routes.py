@@ -43,14 +43,14 @@ def routes_by_node(paths: Iterable[tuple[Decision, NDArray[np.int64]]], nodes: i
     return found
 
 
-def coverage(decisions: Iterable[Decision]) -> float:
-    """The share of the decisions' input whose experts are known."""
+def covered(decisions: Iterable[Decision]) -> tuple[int, int]:
+    """The tokens of the decisions' input whose experts are known, and all of them."""
     known = total = 0
     for decision in decisions:
         length = len(decision.context) + len(decision.tokens) - 1
         known += min(length, sum(len(routes) for _, routes in _records(decision)))
         total += length
-    return known / max(1, total)
+    return known, total
 
 
 def _records(decision: Decision | None) -> Iterator[tuple[int, Routes]]:

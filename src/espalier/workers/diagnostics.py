@@ -19,21 +19,29 @@ _FEWEST_REPLIES = 8
 
 
 def kl_to_previous(
-    policy: Policy, decisions: Sequence[Decision], decoding: Decoding, budget: int, seed: int
+    policy: Policy, places: Mapping[Decision, int], decoding: Decoding, budget: int, seed: int
 ) -> dict[str, float]:
-    """How far the step moved the policy, from a few random replies, or as many as fit in `budget` tokens."""
-    budget, chosen = min(budget, _MOST_TOKENS), list[Decision]()
-    sampled = [decision for decision in decisions if decision.logprobs and decision.drawn]
-    for decision in Random(seed).sample(sampled, len(sampled)):
-        budget -= len(decision.context) + len(decision.tokens)
+    """How far the step moved the policy, from a few random replies, or as many as fit in `budget` tokens.
+
+    `places` are in the whole batch, so that the choice does not depend on how learners share it.
+    """
+    budget, chosen, parallel = min(budget, _MOST_TOKENS), list[int](), policy.parallel
+    own = {place: d for d, place in places.items() if d.logprobs and d.drawn}
+    lengths = [(place, len(d.context) + len(d.tokens)) for place, d in own.items()]
+    sampled = sorted(pair for share in parallel.gather_shares(lengths) for pair in share)
+    for place, length in Random(seed).sample(sampled, len(sampled)):
+        budget -= length
         if len(chosen) >= _FEWEST_REPLIES and budget < 0:
             break
-        chosen.append(decision)
+        chosen.append(place)
     if not chosen:
         return {}
-    now = logprobs_of(policy, chosen, decoding, _MOST_TOKENS)
-    before = torch.tensor([(d.logprobs or ())[i] for d in chosen for i in d.drawn], dtype=torch.float64)
-    return {"kl_to_previous": kl_estimate(before, torch.cat([now[d] for d in chosen]).cpu()).mean().item()}
+    now = logprobs_of(policy, [own[place] for place in chosen if place in own], decoding, _MOST_TOKENS)
+    total = 0.0
+    for decision, after in now.items():
+        before = torch.tensor([(decision.logprobs or ())[i] for i in decision.drawn], dtype=torch.float64)
+        total += kl_estimate(before, after.cpu()).sum().item()
+    return {"kl_to_previous": parallel.total(total) / parallel.total(sum(map(len, now.values())))}
 
 
 def token_logprobs(

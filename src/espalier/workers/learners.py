@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 
 from espalier.base.keys import derive_seed
@@ -23,10 +24,19 @@ from espalier.sample.protocol import TRAINED
 from espalier.trace.advantage import AnyAdvantage
 from espalier.trace.record import Decision
 from espalier.workers.diagnostics import information, kl_to_previous
+from espalier.workers.memory_plan import MemoryPlan, plan_memory
 from espalier.workers.policies import Policies
 from espalier.workers.teachers import Teachers
 
 _SUMMED = ("updates", "tokens/flat", "tokens/learner")
+
+
+def plan_together(config: Config, checkpoint: Path | None) -> MemoryPlan:
+    """Sharded learners must make alike passes, so all take the plan of the one with the least memory."""
+    plans = [own := plan_memory(config, checkpoint)] * config.cluster.learners
+    if len(plans) > 1:
+        dist.all_gather_object(plans, own)
+    return min(plans, key=lambda plan: plan.memory)
 
 
 class Learners:
@@ -63,20 +73,24 @@ class Learners:
         rate: float,
         step: int,
         kl_to_start: float | None,
+        places: Sequence[int] | None = None,
     ) -> dict[str, float]:
         """Each policy learns from its own messages. With several, the top figures are sums and means.
 
         `kl_to_start` is what `kl_penalties` measured, if the penalty is in the reward.
+        A sharded learner gets its share of the batch, and the `places` of those decisions in the whole.
         """
         rows, kl = {}, self.kl_weight if self._config.loss.kl_in == "loss" else 0.0
+        placed = dict(zip(advantages, range(len(advantages)) if places is None else places, strict=True))
         for name, learner in self.by_name.items():
             own = {decision: value for decision, value in advantages.items() if self._owner(decision) == name}
-            row = rows[name] = learner.step(own, rate, kl, shares)
+            row = rows[name] = learner.step(own, rate, kl, shares, placed)
             if name in self._averages and row["updates"]:
                 follow(self._averages[name], self._policies[name], self._config.teacher.update_rate)
             if self._config.diagnostics.kl and row["updates"]:
                 seed, budget = derive_seed(self._config.run.seed, step, "kl"), int(row["tokens/learner"])
-                row |= kl_to_previous(self._policies[name], list(own), self._decoding, budget // 16, seed)
+                mine = {decision: placed[decision] for decision in own}
+                row |= kl_to_previous(self._policies[name], mine, self._decoding, budget // 16, seed)
         metrics = rows.popitem()[1] if len(rows) == 1 else _combined(rows)
         policy, loss = self._policies.main, self._config.loss
         peak = torch.cuda.max_memory_allocated() if policy.device.type == "cuda" else peak_bytes()
@@ -85,7 +99,8 @@ class Learners:
             metrics["kl_weight"] = self.kl_weight
             if (measured := metrics.get("kl_to_start", kl_to_start)) is not None:
                 error = min(0.2, max(-0.2, measured / loss.kl_target - 1))  # as in Ziegler et al. (2019)
-                self.kl_weight *= 1 + error * min(1.0, len(advantages) / loss.kl_horizon)
+                replies = policy.parallel.total(len(advantages))
+                self.kl_weight *= 1 + error * min(1.0, replies / loss.kl_horizon)
         return metrics
 
     def logprobs(self, decisions: Sequence[Decision], reference: bool = False) -> list[list[float]]:
@@ -93,7 +108,8 @@ class Learners:
         found: dict[Decision, torch.Tensor] = {}
         for name, learner in self.by_name.items():
             policy = self._policies[name]
-            if not (own := [d for d in decisions if d.drawn and self._owner(d) == name]):
+            own = [d for d in decisions if d.drawn and self._owner(d) == name]
+            if not policy.parallel.for_any(own):
                 continue
             if reference and (policy.adapter is not None or self._config.needs_reference):
                 found |= learner.reference_logprobs(own)
@@ -117,14 +133,17 @@ class Learners:
 
     def kl_penalties(self, decisions: Sequence[Decision]) -> tuple[dict[int, float], dict[str, float]]:
         """By their places, what the decisions pay for their tokens' distance from the start."""
-        penalties, divergences = {}, []
+        penalties, divergences, parallel = {}, [torch.zeros(0)], self._policies.main.parallel
         for name, learner in self.by_name.items():
             own = {d: index for index, d in enumerate(decisions) if self._owner(d) == name and d.drawn}
-            for decision, reference in learner.reference_logprobs(list(own)).items() if own else ():
+            found = learner.reference_logprobs(list(own)) if parallel.for_any(own) else {}
+            for decision, reference in found.items():
                 sampled = reference.new_tensor([(decision.logprobs or ())[i] for i in decision.drawn])
                 penalties[own[decision]] = -self.kl_weight * (sampled - reference).sum().item()
-                divergences.append(kl_estimate(sampled, reference))
-        return penalties, {"kl_to_start": torch.cat(divergences).mean().item()} if divergences else {}
+                divergences.append(kl_estimate(sampled, reference).cpu())
+        joined = torch.cat(divergences).double()
+        total, tokens = parallel.total(joined.sum().item()), parallel.total(len(joined))
+        return penalties, {"kl_to_start": total / tokens} if tokens else {}
 
     def state(self) -> dict[str, Any]:
         return {

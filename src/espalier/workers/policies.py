@@ -3,11 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from espalier.config.model import Config
 from espalier.config.policies import policy_settings, trained_policies
-from espalier.model.hardware import pick_device, pick_dtype
 from espalier.model.load import load_policy, share_frozen_weights
 from espalier.model.policy import Policy
 from espalier.model.settings import ModelSettings
@@ -62,7 +59,8 @@ class Policies(dict[str, Policy]):
     def start(self, settings: ModelSettings) -> Policy:
         """A model as it was before training. Frozen roles and the KL term use the same copy."""
         if settings.name not in self._starts:
-            self._starts[settings.name] = self._share(self._load(settings), settings)
+            loaded = self._load(settings, on_host=self._config.optim.offloads("reference"))
+            self._starts[settings.name] = self._share(loaded, settings)
         return self._starts[settings.name]
 
     def _teacher(self, name: str, checkpoint: Path | None) -> Policy:
@@ -82,16 +80,13 @@ class Policies(dict[str, Policy]):
             share_frozen_weights(teacher, self[name])
         return teacher
 
-    def _load(self, settings: ModelSettings, **options: Any) -> Policy:
+    def _load(self, settings: ModelSettings, *, on_host: bool = False, **options: Any) -> Policy:
         if not self._is_sharded:
             return load_policy(settings, **options)
-        from espalier.learn.sharding import shard
+        from espalier.learn.shard_loading import Sharded
 
-        device = pick_device(settings.device)
-        precision = "bf16" if pick_dtype(settings.precision, device) == torch.bfloat16 else "fp32"
-        policy = load_policy(settings.model_copy(update={"device": "cpu", "precision": precision}), **options)
-        shard(policy, device, self._config.cluster.sequence_parallel)
-        return policy
+        placement = Sharded(self._config.cluster.sequence_parallel, on_host=on_host)
+        return load_policy(settings, placement=placement, **options)
 
     def _share(self, policy: Policy, settings: ModelSettings) -> Policy:
         """With adapters, each base model is in memory once."""

@@ -79,8 +79,7 @@ class SamplerActor:
 class LearnerActor:
     def __init__(self, values: Values, checkpoint: Path | None, rendezvous: Path, rank: int) -> None:
         """The learners find each other through the file `rendezvous`."""
-        from espalier.workers.learners import Learners
-        from espalier.workers.memory_plan import plan_memory
+        from espalier.workers.learners import Learners, plan_together
         from espalier.workers.policies import Policies
 
         config = _config(values, rendezvous.parent)
@@ -90,12 +89,19 @@ class LearnerActor:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             backend, timeout = "nccl" if device.type == "cuda" else "gloo", config.cluster.timeout
             dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=timeout), size, rank)
-        config = (plan := plan_memory(config, checkpoint)).applied_to(config)
+        config = (plan := plan_together(config, checkpoint)).applied_to(config)
         policies = Policies(config, trainable=True, checkpoint=checkpoint, sharded=size > 1)
         self._learners, self._rank = Learners(config, policies, plan.micro_batch_tokens, checkpoint), rank
 
     def do(self, method: str, arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """The result and the state after it. A gradient that is not finite is so on every learner alike."""
+        if method == "step":
+            advantages, *others = arguments
+            parallel = self._learners._policies.main.parallel
+            lines = list(dict.fromkeys(d.line for d in advantages))
+            own = set(lines[parallel.rank // parallel.width :: parallel.size // parallel.width])
+            places = [place for place, d in enumerate(advantages) if d.line in own]
+            arguments = [{d: one for d, one in advantages.items() if d.line in own}, *others, places]
         try:
             result = getattr(self._learners, method)(*arguments)
         except NonFiniteError as error:

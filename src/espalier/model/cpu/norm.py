@@ -13,9 +13,8 @@ class CpuRmsNorm(nn.Module):
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
-        self.weight, self.eps = norm.weight, _epsilon(norm)
+        self._parameters, self.eps = norm._parameters, _epsilon(norm)
         vars(self)["norm"] = norm
-        norm._parameters = self._parameters
 
     def forward(self, hidden: Tensor) -> Tensor:
         weight: Any = self.weight

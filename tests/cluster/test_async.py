@@ -1,7 +1,6 @@
 """Asynchronous training in one process, and its corrections."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -16,11 +15,9 @@ from espalier.model.decoding import Decoding
 from espalier.sample.pinning import Pins
 from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
-from espalier.trace.trie import balanced_shares, build_trie
 
 from support.models import tiny_policy
 from support.runs import metrics, repeatable_metrics, same_weights, tiny_config, weights
-from support.trees import random_decisions
 
 ENV = """
 import asyncio, espalier
@@ -138,19 +135,6 @@ def test_gspo_starts_from_the_learners_own_logprobs_so_stale_replies_still_teach
     assert (
         Learner(policy, Gspo(), OptimSettings(), Decoding()).step({decisions[0]: 1.0}, 0.0)["grad_norm"] > 0
     )
-
-
-@pytest.mark.parametrize("count", [1, 2, 5, 40])
-def test_shares_hold_each_decision_once_and_are_balanced_by_tokens(count):
-    decisions = random_decisions(1, 30)
-    shares = balanced_shares(decisions, count)
-    sizes = [len(build_trie(share).tokens) for share in shares]
-    longest = max(len(d.context) + len(d.tokens) for d in decisions)
-    assert (len(shares), sorted(d.id for share in shares for d in share)) == (
-        count,
-        sorted(d.id for d in decisions),
-    )
-    assert max(sizes) <= math.ceil(len(build_trie(decisions).tokens) / count) + 2 * longest
 
 
 def test_sessions_stay_on_a_replica_and_new_ones_go_to_the_idlest():

@@ -7,6 +7,8 @@ import pickle
 import re
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -61,6 +63,20 @@ def fetched(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def batches(monkeypatch):
+    """For each step, the episodes that each learner is sent."""
+    found, send = [], RemoteLearners._send
+
+    def sending(learners, method, packed):
+        if method == "step":
+            found.append([{decision.line for decision in sent} for sent, _ in ray.get(packed)])
+        return send(learners, method, packed)
+
+    monkeypatch.setattr(RemoteLearners, "_send", sending)
+    return found
+
+
 def wait_until(look):
     deadline = time.monotonic() + 300
     while not (found := look()):
@@ -94,7 +110,7 @@ def signalling(caplog):
 
 
 def test_losing_each_kind_of_worker_changes_nothing_and_another_world_size_resumes(
-    address, tmp_path, signalling, caplog
+    address, tmp_path, signalling, caplog, fetched, batches
 ):
     """The learners repeat step 3 from tokens whose rollout worker and sampler have been killed.
 
@@ -102,6 +118,7 @@ def test_losing_each_kind_of_worker_changes_nothing_and_another_world_size_resum
     """
     config = tiny_config(run__steps=8, run__save_every=2, loss__kl=0.05, loss__kl_target=0.01, optim__lr=1e-4)
     config |= {"teacher.name": "self", "teacher.context": "Say a, {name}.", "teacher.update_rate": 0.5}
+    config |= {"optim.minibatches": 2}
     espalier.train(config, out=tmp_path / "alone")
     cluster = {
         "cluster.address": address,
@@ -114,6 +131,11 @@ def test_losing_each_kind_of_worker_changes_nothing_and_another_world_size_resum
     assert [f"{name} was lost" in caplog.text for name in ("worker 0", "sampler 1", "A learner")] == [
         True
     ] * 3
+    assert len(fetched) == caplog.text.count("A sample reply") - 1 == 1
+    for first, second in batches:  # of 8 episodes, of which each minibatch has 4
+        assert (len(first | second), first & second) == (8, set())
+        assert all({line[0] for line in share} == {"0", "1"} for share in (first, second))
+    assert len(batches) == 6
     assert sorted(path.name for path in (tmp_path / "run/checkpoints/step-6").glob("*.state")) == [
         "optimizer-00000.state",
         "optimizer-00001.state",
@@ -193,7 +215,7 @@ def test_a_trainer_on_a_cluster_works_as_in_one_process_and_fetches_only_tokens_
 
     with espalier.Trainer(config, out=tmp_path / "alone") as trainer:
         alone, expected = two_steps(trainer)
-    cluster = {"cluster.address": address, "cluster.max_restarts": 0}
+    cluster = {"cluster.address": address, "cluster.learners": 2, "cluster.max_restarts": 0}
     with espalier.Trainer(config, cluster, out=tmp_path / "run") as trainer:
         trees, figures = two_steps(trainer)
         assert (figures, fetched) == (pytest.approx(expected, abs=1e-4), [])
@@ -207,6 +229,13 @@ def test_a_trainer_on_a_cluster_works_as_in_one_process_and_fetches_only_tokens_
     assert contents(pickle.loads(pickled)) == contents(alone[0])
     assert contents(trees[1]) == contents(alone[1])  # first read after the cluster was left
     assert {earned for tree in alone for earned in tree.returns} == {0, 1}
+
+
+def test_a_wrong_token_is_named(address):
+    code = f"from espalier.cluster.connection import connected\nwith connected({address!r}): pass"
+    variables = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "another"}
+    said = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True).stderr
+    assert "do not share a token. Set RAY_AUTH_MODE=token" in said
 
 
 def test_a_fault_in_a_learner_is_told_as_it_is(address, tmp_path):

@@ -4,7 +4,7 @@ import gc
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -79,7 +79,8 @@ def split(tree: Tree) -> tuple[list[DecisionHandle], Pickles]:
     """Into handles, and what their payload holds."""
     handles = {decision: object.__new__(DecisionHandle) for decision in tree.decisions}
     for row, (decision, handle) in enumerate(handles.items()):
-        vars(handle).update({name: getattr(decision, name) for name in _LOCAL})
+        values = {name: getattr(decision, name) for name in _LOCAL}  # the class has the defaults
+        vars(handle).update({k: v for k, v in values.items() if v is not getattr(Decision, k, MISSING)})
         handle.row, handle.known_sizes = row, decision.sizes
         handle.extends = decision.extends and handles.get(decision.extends, decision.extends)
     rows = [{name: getattr(decision, name) for name in _REMOTE} for decision in tree.decisions]

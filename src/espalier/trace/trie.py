@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,26 +95,6 @@ def build_trie(
         previous, size = row, size + len(row) - shared
         readouts |= {decision: path[readout_positions(decision)] for decision in rows[key]}
     return TokenTrie(list(readouts), np.concatenate(tokens), branches, list(readouts.values()))
-
-
-def balanced_shares(decisions: Sequence[Decision], count: int) -> list[Sequence[Decision]]:
-    """Runs of the trie's order, cut so that the largest has the fewest distinct tokens. Some may be empty."""
-    trie = build_trie(decisions)
-    ends = np.array([nodes[-1] for nodes in trie.readouts], dtype=np.int64)
-    lengths = [len(decision.context) + decision.drawn[-1] for decision in trie.decisions]
-
-    def cuts(limit: int) -> list[int]:
-        found = [0]
-        for _ in range(count):  # a share computes the whole path of its first decision again
-            start = found[-1]
-            fits = start < len(ends) and lengths[start] <= limit
-            found.append(
-                int(np.searchsorted(ends, ends[start] + limit - lengths[start], "right")) if fits else start
-            )
-        return found
-
-    limit = bisect_right(range(len(trie.tokens) + 1), False, key=lambda size: cuts(size)[-1] == len(ends))
-    return [trie.decisions[start:stop] for start, stop in pairwise(cuts(limit))]
 
 
 def split_trie(trie: TokenTrie, max_tokens: int) -> list[Segment]:

@@ -94,11 +94,10 @@ def budget_row(config: Config, step: int, trees: Sequence[Tree]) -> dict[str, An
     """For comparing methods at equal cost. Prompt tokens count for every message, as if none were shared."""
     roles: dict[str, Counter[str]] = defaultdict(Counter)
     for d in (decision for tree in trees for decision in tree.decisions):
-        roles[d.role].update(
-            messages=1,
-            prompt_tokens=d.sizes.context + int(d.metrics.get("endpoint/prompt_tokens", 0)),
-            generated_tokens=d.sizes.tokens + int(d.metrics.get("endpoint/completion_tokens", 0)),
-        )
+        counts, sizes = roles[d.role], d.sizes
+        counts["messages"] += 1
+        counts["prompt_tokens"] += sizes.context + int(d.metrics.get("endpoint/prompt_tokens", 0))
+        counts["generated_tokens"] += sizes.tokens + int(d.metrics.get("endpoint/completion_tokens", 0))
     return {
         "step": step,
         "method": config.credit.name,

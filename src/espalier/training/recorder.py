@@ -17,17 +17,15 @@ from espalier.rundir.checkpoints import Checkpoints
 from espalier.rundir.directory import FORMAT, RunDirectory
 from espalier.rundir.rewinding import rewind
 from espalier.trace.advantage import mean_of
-from espalier.trace.record import Tree
 from espalier.training.crediting import Batch
 from espalier.training.metrics import budget_row
 from espalier.training.trackers import Trackers
+from espalier.workers.rollout_worker import RolloutWorker, WriteTrace
 
 _log = logging.getLogger(__name__)
 
 _LASTING = ("stop", "settings")
 """The events that would not happen again when steps are made again."""
-
-WriteTrace = Callable[[Path, Sequence[Tree], int, Mapping[str, float]], None]
 
 
 class Recorder:
@@ -86,7 +84,14 @@ class Recorder:
         rewind(self.directory, step, "rollback", keep)
         self._after_rewind()
 
-    def record_step(self, batch: Batch, row: Mapping[str, Any], write_trace: WriteTrace) -> bool:
+    def start_trace(self, batch: Batch, step: int, worker: RolloutWorker) -> WriteTrace | None:
+        """For `record_step`, if the step's trace is to be stored."""
+        if (every := self._config.run.trace_every) <= 0 or step % every:
+            return None
+        advantages = {decision.id: mean_of(value) for decision, value in batch.advantages.items()}
+        return worker.start_trace(batch.trees, step, advantages)
+
+    def record_step(self, batch: Batch, row: Mapping[str, Any], write_trace: WriteTrace | None) -> bool:
         """Returns whether a checkpoint is due. The step before has been judged by now, and is settled."""
         self.log()
         if self.step in self.checkpoints.steps():
@@ -94,12 +99,11 @@ class Recorder:
         settings, step = self._config.run, row["step"]
         self.step, self.summary["step"], self.row = step, step, row
         append_log(self.directory.ledger_file, [budget_row(self._config, step, batch.trees)])
-        if settings.trace_every > 0 and step % settings.trace_every == 0:
+        if write_trace is not None:
             path = self.directory.trace_file(step)
             path.parent.mkdir(exist_ok=True)
             with replacing(path) as temporary:
-                advantages = {decision.id: mean_of(value) for decision, value in batch.advantages.items()}
-                write_trace(temporary, batch.trees, step, advantages)
+                write_trace(temporary)
         is_round = settings.save_every > 0 and step % settings.save_every == 0
         return is_round or step in (settings.steps, *settings.keep_steps)
 

@@ -36,7 +36,7 @@ from espalier.training.run_setup import RunSetup
 from espalier.training.teaching import add_teacher_credit, score_with_teacher
 from espalier.training.train import single_stage
 from espalier.workers.memory_plan import MemoryPlan
-from espalier.workers.rollout_worker import RolloutPlan
+from espalier.workers.rollout_worker import RolloutPlan, WriteTrace
 from espalier.workers.rollouts import workspace
 
 
@@ -138,17 +138,18 @@ class Trainer:
         """Learns from a number for each decision, or for each of its tokens. Returns the step's metrics."""
         batch, version = self._played.batch(advantages), self._models.version
         self._given |= self._played.given_in(batch)
-        self._is_whole = False
+        write_trace, self._is_whole = self._start_trace(batch), False
         try:
             with self.interrupts.if_insisted():
                 learned = self._models.learn(batch, self.step + 1, self.rate_scale)
         finally:
             self._is_whole = self._models.version == version
-        return self._count_step(batch, learned)
+        return self._count_step(batch, learned, write_trace)
 
     def skip(self, advantages: Mapping[Decision, AnyAdvantage]) -> dict[str, Any]:
         """Counts and records a step, as `update` does, without learning from it."""
-        return self._count_step(self._played.batch(advantages), {})
+        batch = self._played.batch(advantages)
+        return self._count_step(batch, {}, self._start_trace(batch))
 
     def logprobs(
         self, decisions: Iterable[Decision], *, reference: bool = False
@@ -263,13 +264,19 @@ class Trainer:
         self._draws += 1
         return self.config.run.seed, "asked", self._draws
 
-    def _count_step(self, batch: Batch, learned: Mapping[str, Any]) -> dict[str, Any]:
+    def _start_trace(self, batch: Batch) -> WriteTrace | None:
+        worker = self._models.rollouts.worker
+        return self.recorder.start_trace(batch, self.step + 1, worker) if self.recorder else None
+
+    def _count_step(
+        self, batch: Batch, learned: Mapping[str, Any], write_trace: WriteTrace | None
+    ) -> dict[str, Any]:
         credited = {"credited": sum(not is_zero(advantage) for advantage in batch.advantages.values())}
         row = {"step": self.step + 1, **batch.credit.metrics, **credited, **self._costs.metrics(), **learned}
         if rows := self.problems.epoch:
             row["epoch"] = self._models.pipeline.rounds * self.config.rollout.problems / rows
         self.step, self._drawn = self.step + 1, {**self._models.pipeline.state, "draws": self._draws}
         self._begin_step()
-        if self.recorder and self.recorder.record_step(batch, row, self._models.rollouts.worker.write_trace):
+        if self.recorder and self.recorder.record_step(batch, row, write_trace):
             self.save()
         return dict(row)

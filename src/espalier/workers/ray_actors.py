@@ -91,22 +91,16 @@ class LearnerActor:
             dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=timeout), size, rank)
         config = (plan := plan_together(config, checkpoint)).applied_to(config)
         policies = Policies(config, trainable=True, checkpoint=checkpoint, sharded=size > 1)
-        self._learners, self._rank = Learners(config, policies, plan.micro_batch_tokens, checkpoint), rank
+        self._learners = Learners(config, policies, plan.micro_batch_tokens, checkpoint)
 
-    def do(self, method: str, arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+    def do(self, method: str, packed: tuple[object, Sequence[Any]]) -> tuple[Any, dict[str, Any]]:
         """The result and the state after it. A gradient that is not finite is so on every learner alike."""
-        if method == "step":
-            advantages, *others = arguments
-            parallel = self._learners._policies.main.parallel
-            lines = list(dict.fromkeys(d.line for d in advantages))
-            own = set(lines[parallel.rank // parallel.width :: parallel.size // parallel.width])
-            places = [place for place, d in enumerate(advantages) if d.line in own]
-            arguments = [{d: one for d, one in advantages.items() if d.line in own}, *others, places]
+        _lineage, arguments = packed
         try:
             result = getattr(self._learners, method)(*arguments)
         except NonFiniteError as error:
             result = error
-        return None if self._rank else result, self._learners.state()
+        return result, self._learners.state()
 
 
 class RolloutActor:

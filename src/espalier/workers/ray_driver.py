@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -16,14 +17,18 @@ from espalier.base.errors import EspalierError
 from espalier.cluster.connection import connected
 from espalier.cluster.handles import Content, Payloads
 from espalier.cluster.sampling import RemoteSampler
+from espalier.cluster.shares import even_shares, lineage
 from espalier.cluster.workers import LOST, Worker, WorkerGroup, cause_of
 from espalier.config.model import Config
+from espalier.learn.distillation import Comparison
+from espalier.learn.minibatches import minibatches
 from espalier.rollout.event_loop import EventLoop
-from espalier.trace.record import Tree
+from espalier.trace.advantage import AnyAdvantage, is_zero
+from espalier.trace.record import Decision, Tree
 from espalier.trace.store import outline_columns
 from espalier.workers.model_files import read_text_configs
 from espalier.workers.ray_actors import LearnerActor, RolloutActor, SamplerActor, portable
-from espalier.workers.rollout_worker import GroupRequest, RolloutWorker
+from espalier.workers.rollout_worker import GroupRequest, RolloutWorker, WriteTrace
 from espalier.workers.topology import plan_placement
 
 _log = logging.getLogger(__name__)
@@ -59,7 +64,7 @@ class RemoteRolloutWorker(RolloutWorker):
             group.start(f"rollout worker {n}", slot, build, computes=False): 0
             for n, slot in enumerate(slots.rollout_workers)
         }
-        self._loop, self._payloads = loop, Payloads()
+        self._loop, self._scratch, self._payloads = loop, scratch, Payloads()
         super().__init__(config, texts, {name: RemoteSampler(self._replicas, name) for name in texts})
 
     async def refresh(self) -> None:
@@ -81,17 +86,21 @@ class RemoteRolloutWorker(RolloutWorker):
         _, kept = await self._replicas[request.index % len(self._replicas)].call("keep", payload, stores=True)
         return self._payloads.attach(handles, kept), computed
 
-    def write_trace(
-        self, path: Path, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]
-    ) -> None:
-        if not self._load:
-            super().write_trace(path, trees, step, advantages)
-            return
-        worker, outline = (
-            min(self._load, key=self._load.__getitem__),
-            outline_columns(trees, step, advantages),
-        )
-        self._loop.run(worker.call("write_trace", path.absolute(), outline, [*map(Content, trees)]))
+    def start_trace(self, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]) -> WriteTrace:
+        """A rollout worker writes it into the scratch folder, while the learners learn."""
+        if not self._load or self._scratch is None:
+            return super().start_trace(trees, step, advantages)
+        for unused in self._scratch.glob("*.parquet"):  # of an update that failed
+            unused.unlink(missing_ok=True)
+        worker, file = min(self._load, key=self._load.__getitem__), self._scratch / f"{uuid.uuid4()}.parquet"
+        outline, contents = outline_columns(trees, step, advantages), [*map(Content, trees)]
+        writing = self._loop.start(worker.call("write_trace", file, outline, contents))
+
+        def finish(path: Path) -> None:
+            self._loop.run(writing)
+            shutil.move(file, path, shutil.copyfile)
+
+        return finish
 
     def close(self) -> None:
         self.env_hosts.close()
@@ -99,14 +108,21 @@ class RemoteRolloutWorker(RolloutWorker):
 
 
 class RemoteLearners:
-    """`Learners` in other processes. If one is lost, all repeat the updates since the last checkpoint."""
+    """`Learners` in other processes, each of which is sent its share of the decisions.
+
+    If one is lost, all repeat the updates since the last checkpoint.
+    """
 
     def __init__(
         self, config: Config, group: WorkerGroup, loop: EventLoop, checkpoint: Path | None, scratch: Path
     ) -> None:
         self._config, self._group, self._loop, self._scratch = config, group, loop, scratch
         self._checkpoint = checkpoint and checkpoint.resolve()
-        self._since_checkpoint: list[tuple[str, Any]] = []
+        self._since_checkpoint: list[tuple[str, Sequence[Any]]] = []
+        self._num_shares, self._lock = (
+            config.cluster.learners // config.cluster.sequence_parallel,
+            asyncio.Lock(),
+        )
         self._workers: list[Worker] = []
         self._state: dict[str, Any] = {}
         self._call("state")
@@ -121,24 +137,82 @@ class RemoteLearners:
     def saved(self, checkpoint: Path) -> None:
         self._checkpoint, self._since_checkpoint = checkpoint.resolve(), []
 
+    def step(
+        self, advantages: Mapping[Decision, AnyAdvantage], shares: Mapping[Decision, float], *settings: Any
+    ) -> dict[str, float]:
+        """The work of each minibatch is spread evenly, and so are the episodes that may need none."""
+        decisions, parts = list(advantages), minibatches(self._config.loss, self._config.optim, advantages)
+        numbers = {decision: number for number, part in enumerate(parts) for decision in part}
+
+        def kind_of(episode: Sequence[Decision]) -> tuple[int | None, bool]:
+            return numbers.get(episode[0]), all(is_zero(advantages[decision]) for decision in episode)
+
+        def arguments(own: list[Decision], places: list[int]) -> Sequence[Any]:
+            return {d: advantages[d] for d in own}, {d: shares[d] for d in own}, *settings, places
+
+        cut = even_shares(decisions, self._num_shares, kind_of)
+        return dict(self._call_on_shares("step", decisions, cut, arguments)[0])
+
+    def logprobs(self, decisions: Sequence[Decision], reference: bool = False) -> list[list[float]]:
+        cut = even_shares(decisions, self._num_shares)
+        return _joined(cut, self._call_on_shares("logprobs", decisions, cut, lambda own, _: (own, reference)))
+
+    def compare_with_teacher(
+        self, decisions: Sequence[Decision], hints: Sequence[str]
+    ) -> list[Comparison | None]:
+        def arguments(own: list[Decision], places: list[int]) -> Sequence[Any]:
+            return own, [hints[place] for place in places]
+
+        cut = even_shares(decisions, self._num_shares)
+        return _joined(cut, self._call_on_shares("compare_with_teacher", decisions, cut, arguments))
+
+    def kl_penalties(self, decisions: Sequence[Decision]) -> tuple[dict[int, float], dict[str, float]]:
+        cut = even_shares(decisions, self._num_shares)
+        answers = self._call_on_shares("kl_penalties", decisions, cut, lambda own, _: (own,))
+        pairs = zip(cut, answers, strict=True)
+        return {places[i]: paid for places, (own, _) in pairs for i, paid in own.items()}, answers[0][1]
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """With the same arguments for all. The first one answers."""
+        return _checked(await self._send(method, self._for_all(arguments)))[0]
+
     def _call(self, method: str, *arguments: Any) -> Any:
         """Rollouts go on meanwhile."""
-        packed = ray.put(arguments)
-        result = self._loop.run(self._despite_losses(method, packed))
-        self._since_checkpoint += [(method, packed)] * (method == "step")
-        if isinstance(result, EspalierError):
-            raise result
-        return result
+        return _checked(self._loop.run(self._send(method, self._for_all(arguments))))[0]
 
-    async def _despite_losses(self, method: str, packed: Any) -> Any:
+    def _for_all(self, arguments: Sequence[Any]) -> list[Any]:
+        return [ray.put(((), arguments))] * self._num_shares
+
+    def _call_on_shares(
+        self,
+        method: str,
+        decisions: Sequence[Decision],
+        cut: Sequence[list[int]],
+        arguments: Callable[[list[Decision], list[int]], Sequence[Any]],
+    ) -> list[Any]:
+        """`arguments` makes a share's from its decisions and their places."""
+        shares = (([decisions[place] for place in places], places) for places in cut)
+        packed = [ray.put((lineage(own), arguments(own, places))) for own, places in shares]
+        return _checked(self._loop.run(self._send(method, packed)))
+
+    async def _send(self, method: str, packed: Sequence[Any]) -> list[Any]:
+        """`packed` and the result have an item for each share."""
+        async with self._lock:
+            results = await self._despite_losses(method, packed)
+            self._since_checkpoint += [(method, packed)] * (method == "step")
+        return results
+
+    async def _despite_losses(self, method: str, packed: Sequence[Any]) -> list[Any]:
+        width = self._config.cluster.sequence_parallel
         losses = 0
         while True:
             workers, self._workers = self._workers, []  # after any fault they may be out of step
             calls = [(method, packed)] if workers else [*self._since_checkpoint, (method, packed)]
             workers = workers or self._start()
             try:
-                for call in calls:
-                    (result, state), *_ = await asyncio.gather(*(w.call_once("do", *call) for w in workers))
+                for name, shares in calls:
+                    asked = (w.call_once("do", name, shares[rank // width]) for rank, w in enumerate(workers))
+                    answers = await asyncio.gather(*asked)
             except EspalierError:
                 raise
             except Exception as error:
@@ -151,8 +225,8 @@ class RemoteLearners:
                 last = self._checkpoint or "the start"
                 _log.warning("A learner was lost. All go back to %s, and repeat the updates since.", last)
             else:
-                self._workers, self._state = workers, state
-                return result
+                self._workers, self._state = workers, answers[0][1]
+                return [result for result, _ in answers[::width]]
 
     def _start(self) -> list[Worker]:
         rendezvous = self._scratch / uuid.uuid4().hex
@@ -160,6 +234,21 @@ class RemoteLearners:
         slots = enumerate(self._group.placement.learners)
         start = partial(self._group.start, computes=True, restarts=False)
         return [start(f"learner {n}", slot, partial(build, n)) for n, slot in slots]
+
+
+def _checked(results: list[Any]) -> list[Any]:
+    """Outside the event loop, where an error would cancel the groups under way."""
+    if error := next((result for result in results if isinstance(result, EspalierError)), None):
+        raise error
+    return results
+
+
+def _joined(cut: Sequence[Sequence[int]], answers: Sequence[Sequence[Any]]) -> list[Any]:
+    """The shares' answers, in the order of the batch."""
+    found = {
+        p: one for places, own in zip(cut, answers, strict=True) for p, one in zip(places, own, strict=True)
+    }
+    return [found[place] for place in range(len(found))]
 
 
 async def _has_lost(workers: Sequence[Worker], error: Exception) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +29,8 @@ from espalier.trace.record import Decision, Tree
 from espalier.trace.store import write_trees
 
 _PLANS_KEPT = 8
+
+WriteTrace = Callable[[Path], object]
 
 
 @dataclass(frozen=True)
@@ -141,11 +143,9 @@ class RolloutWorker:
             replies = (agent.reply(Decision(id="", context=context), prompt, seed) for seed in seeds)
             return [reply.text for reply in await asyncio.gather(*replies)]
 
-    def write_trace(
-        self, path: Path, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]
-    ) -> None:
-        """Where the tokens are."""
-        write_trees(path, trees, step, advantages)
+    def start_trace(self, trees: Sequence[Tree], step: int, advantages: Mapping[str, float]) -> WriteTrace:
+        """What it returns writes the file. On a cluster, the work goes on until that is called."""
+        return lambda path: write_trees(path, trees, step, advantages)
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:

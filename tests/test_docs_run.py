@@ -35,7 +35,7 @@ SMALL = {
 }
 ONLY_PARSED = {  # by what they need
     "the hub": r"--push|--repin|models download (?!.*--dry)",
-    "data prepared from the hub": r"data verify|teams-(main|measure|rel)(?!.*--dry)|runs/main",
+    "data prepared from the hub": r"data verify|teams-(main|measure|rel)(?!.*--(dry|gpu))|runs/main",
     "another program": r"mini-swe-agent|sampler\.name=vllm|clock\.yaml",
     "minutes; tests/cluster and tests/online run it": r"cluster\.learners|online export",
 }

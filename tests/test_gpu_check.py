@@ -19,7 +19,7 @@ def test_every_check_passes_on_a_cpu(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["gpu-check.json"], done.stderr
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert {name: row for name, row in report["checks"].items() if row["status"] != "passed"} == {}
-    assert (done.returncode, report["passed"], len(report["checks"])) == (0, True, 7)
+    assert (done.returncode, report["passed"], len(report["checks"])) == (0, True, 8)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")

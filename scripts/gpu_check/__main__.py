@@ -18,10 +18,11 @@ SECONDS = {
     "gpu_tests": 80,
     "trie_against_flat": 80,
     "sampler_against_learner": 50,
+    "memory_plan": 60,
     "learning": 100,
     "timed_step": 80,
 }
-"""The time limit of each check. Together they stay under eight minutes."""
+"""The time limit of each check. Together they stay under nine minutes."""
 
 
 def check(name: str, folder: Path, options: argparse.Namespace) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The checks, all in bf16: on a GPU at the size of Qwen3-0.6B, and on a CPU small."""
 
+import gc
 import itertools
 import os
 import zlib
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 import espalier
 import espalier.training.stages
+from espalier.config.model import load_config
 from espalier.learn.scoring import logprobs_of
 from espalier.model.decoding import Decoding
 from espalier.model.load import load_policy
@@ -23,6 +25,7 @@ from espalier.sample.protocol import Request
 from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
 
+from support.memory import planned_and_measured
 from support.models import CHATML, sample_all
 from support.runs import metrics
 from support.trees import gradient, random_advantages
@@ -59,13 +62,15 @@ class Bench:
         return on_gpu if self.device == "cuda" else on_cpu
 
     def policy(self, layout: str, precision: str = "bf16", *, trainable: bool = False) -> Policy:
-        return load_policy(ModelSettings(**self._model(layout, precision)), trainable=trainable)
+        return load_policy(ModelSettings(**self.model_settings(layout, precision)), trainable=trainable)
 
     def train(self, name: str, settings: dict[str, object]) -> tuple[dict, list[dict]]:
-        summary = espalier.train({"model": self._model("trie", "bf16")}, settings, out=self.folder / name)
+        summary = espalier.train(
+            {"model": self.model_settings("trie", "bf16")}, settings, out=self.folder / name
+        )
         return summary, metrics(self.folder / name)
 
-    def _model(self, layout: str, precision: str) -> dict[str, str]:
+    def model_settings(self, layout: str, precision: str) -> dict[str, str]:
         return {
             "name": str(self.folder / "model"),
             "device": self.device,
@@ -183,6 +188,35 @@ def _logprobs(policy: Policy, decisions: list[Decision]) -> torch.Tensor:
 def _norm(vector: torch.Tensor) -> float:
     """In parts, as one sum of so many squares would lose digits in fp32."""
     return torch.stack([part.norm() for part in vector.split(2**16)]).norm().item()
+
+
+def memory_plan(bench: Bench) -> Figures:
+    """Beside each peak, what the plan only makes allowances for. A CPU runs just the last case."""
+    sizes = {
+        "rollout.context": bench.size(4096, 64),
+        "rollout.max_tokens": bench.size(512, 32),
+        "optim.micro_batch_tokens": bench.size(2048, 128),
+        "optim.offload": [],
+        "loss.kl": 0.01,
+    }
+    cases = {"offloaded": {"optim.offload": ["activations", "optimizer", "reference"]}}
+    cases = bench.size({"full": {}, "lora": {"model.lora": True}}, {}) | cases
+    found = {}
+    for name, changes in cases.items():
+        config = load_config(
+            {"model": bench.model_settings("trie", "bf16"), "env.name": Doors}, sizes | changes
+        )
+        planned, measured = planned_and_measured(config)
+        found[name] = {"planned_gb": planned / 1e9, "measured_gb": measured / 1e9}
+        if bench.device == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            found[name]["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+            found[name]["outside_torch_gb"] = (total - free - torch.cuda.memory_reserved()) / 1e9
+            gc.collect()
+            torch.cuda.empty_cache()
+    return found | {
+        "passed": all(abs(one["planned_gb"] / one["measured_gb"] - 1) <= 0.2 for one in found.values())
+    }
 
 
 class Doors(espalier.Env):

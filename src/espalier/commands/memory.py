@@ -70,7 +70,7 @@ def check_memory(
 def _on(gpus: int, config: Config) -> tuple[Config, list[str]]:
     """A config with one learner is spread over all the GPUs. The lines say how to train as planned."""
     check_can_learn(config)
-    cluster, devices, notes = config.cluster, config.sampler.devices, []
+    cluster, devices, notes = config.cluster, config.sampler.devices, list[str]()
     if not gpus:
         return replace(config, model=config.model.model_copy(update={"device": "cpu"})), notes
     if config.model.device == "cpu":

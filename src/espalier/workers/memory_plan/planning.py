@@ -125,8 +125,16 @@ def _plan(sampler: SamplerMemory, choices: Choices) -> MemoryPlan:
     used = max(cache, sampler.least_cache())  # ours makes room for one sequence whatever it is given
     learning, sampling = peak + sampler.beside_learner(used), held + sampler.parts(used)
     fits = max(learning.total(), sampling.total()) <= memory and (cache == used or not sampler.takes_share)
-    on_host = learner.offloaded(choices) + sampler.on_host()
     return MemoryPlan(
-        *(choices.tokens, choices.checkpointing, choices.offload, cache / GB, sampler.share(cache)),
-        *(learning, sampling, on_host, memory, learner.longest, fits),
+        micro_batch_tokens=choices.tokens,
+        checkpointing=choices.checkpointing,
+        offload=choices.offload,
+        cache_gb=cache / GB,
+        vllm_share=sampler.share(cache),
+        learning=learning,
+        sampling=sampling,
+        on_host=learner.offloaded(choices) + sampler.on_host(),
+        memory=memory,
+        longest=learner.longest,
+        fits=fits,
     )

@@ -63,7 +63,8 @@ def plan(folder: Path, *settings: str) -> None:
     config = {
         "env": {"name": f"{Path(__file__).with_name('workloads.py')}:SharedPrompt"},
         "model": {"device": "cpu", "precision": "fp32"},
-        "rollout": {"problems": 4, "group_size": 8, "max_tokens": 16, "context": 320, "ignore_eos": True},
+        "rollout": {"problems": 2, "group_size": 8, "max_tokens": 16, "context": 320, "ignore_eos": True},
+        "optim": {"micro_batch_tokens": 384},
         "eval": {"episodes": 0},
         "run": {"steps": 2},
     }

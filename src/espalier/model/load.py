@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from espalier.base.allocator import return_freed_memory
 from espalier.base.errors import InputError
 from espalier.model.adapters import PREFIX, Adapter
 from espalier.model.checks import check_embeds
@@ -201,6 +202,7 @@ def _cast(lm: Any, device: torch.device, dtype: torch.dtype) -> None:
         # The copy also frees a parameter from the file that it may be mapped from.
         parameter.data = parameter.data.to(device, dtype, copy=True)
     lm.to(device)
+    return_freed_memory()  # transformers' threads read into heaps of their own, which nothing would use again
 
 
 def freeze(lm: Any, patterns: tuple[str, ...], key: str = "model.freeze") -> None:

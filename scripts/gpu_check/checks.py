@@ -204,7 +204,7 @@ def memory_plan(bench: Bench) -> Figures:
     found = {}
     for name, changes in cases.items():
         config = load_config(
-            {"model": bench.model_settings("trie", "bf16"), "env.name": Doors}, sizes | changes
+            {"model": bench.model_settings("trie", "bf16"), "env": {"name": "sokoban"}}, sizes | changes
         )
         planned, measured = planned_and_measured(config)
         found[name] = {"planned_gb": planned / 1e9, "measured_gb": measured / 1e9}
@@ -214,9 +214,9 @@ def memory_plan(bench: Bench) -> Figures:
             found[name]["outside_torch_gb"] = (total - free - torch.cuda.memory_reserved()) / 1e9
             gc.collect()
             torch.cuda.empty_cache()
-    return found | {
-        "passed": all(abs(one["planned_gb"] / one["measured_gb"] - 1) <= 0.2 for one in found.values())
-    }
+    errors = [abs(one["planned_gb"] / one["measured_gb"] - 1) for one in found.values()]
+    # In a tiny model, the logits and one recomputed layer are most of the sum, and do not peak together.
+    return found | {"passed": max(errors) <= bench.size(0.2, 0.5)}
 
 
 class Doors(espalier.Env):

@@ -145,6 +145,15 @@ ARCHITECTURES = {
         "qwen3_5_moe",
         {"vision_config": _QWEN_VISION, **_DELTA, **_MROPE, **_SHARED_EXPERT},
     ),
+    "wide-gated-delta-vision": (
+        "qwen3_5",
+        {
+            "vision_config": _QWEN_VISION | {"hidden_size": 64, "out_hidden_size": 128},
+            **_DELTA | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+            "rope_parameters": _MROPE["rope_parameters"] | {"mrope_section": [4, 2, 2]},
+            **_WIDE,
+        },
+    ),
     "gemma3-vision": ("gemma3", {"vision_config": _VISION | {"image_size": 64}, **_WINDOWS}),
     "gemma4-vision": ("gemma4", {"vision_config": _VISION | {"position_embedding_size": 16}, **_GEMMA4}),
 }

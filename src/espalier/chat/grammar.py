@@ -77,17 +77,17 @@ class Grammars:
                 f"The tools' schemas cannot be enforced: {reason}. Simplify them, or leave calls "
                 "unconstrained."
             )
-        return Grammar(matcher, stops, (tools, with_optional, opened, schema))
+        return Grammar(matcher, lark, stops, (tools, with_optional, opened, schema))
 
 
 class Grammar:
-    def __init__(self, matcher: Any, stops: Sequence[int], source: Source) -> None:
+    def __init__(self, matcher: Any, lark: str, stops: Sequence[int], source: Source) -> None:
         """The first of the `stops` follows a complete match. Any other is a part of the grammar."""
-        self._start, self._stops, self.source = matcher, stops, source
+        self._start, self.lark, self.stops, self.source = matcher, lark, stops, source
         self._state = functools.lru_cache(maxsize=4096)(self._reach)
 
     def after(self, tokens: Sequence[int]) -> Sequence[int]:
-        return () if tokens and tokens[-1] in self._stops else self._state(tuple(tokens))[1]
+        return () if tokens and tokens[-1] in self.stops else self._state(tuple(tokens))[1]
 
     def _reach(self, tokens: Ids) -> tuple[Any, Sequence[int], Ids]:
         """The matcher, what it allows, and the further tokens that are forced.
@@ -99,7 +99,7 @@ class Grammar:
         matcher.consume_tokens(list(tokens[-1:]))
         if forced := forced or tuple(matcher.compute_ff_tokens()):
             return matcher, forced[:1], forced[1:]
-        return matcher, (self._stops[0],) if matcher.is_stopped() else _ids(matcher.compute_bitmask()), ()
+        return matcher, (self.stops[0],) if matcher.is_stopped() else _ids(matcher.compute_bitmask()), ()
 
 
 @functools.lru_cache(maxsize=256)

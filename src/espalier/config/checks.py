@@ -40,9 +40,6 @@ def _check_part(config: Config) -> None:
         "loss.average=episode needs episodes that share no reply. Use sequence with forks or a team": (
             loss.average == "episode" and bool(rollout.forks or config.team.roles)
         ),
-        f"sampler.name={sampler.name} cannot enforce a schema. Remove rollout.constrain_tools": (
-            not sampler.engine.has_grammars and rollout.constrain_tools != "off"
-        ),
         f"{sampler.name} samples one model. Share one among the roles, or set sampler.name=builtin": (
             not sampler.engine.has_many_models and len(policy_settings(config)) > 1
         ),

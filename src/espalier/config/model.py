@@ -68,6 +68,8 @@ class Config:
     """With `weight` and `rollout_changes`, this is set in the configs that `parts` gives for a mix."""
     weight: float = 1.0
     rollout_changes: Mapping[str, Any] = field(default_factory=dict)
+    auto_sampler: SamplerSettings | None = None
+    """The section as it was given, if its name is `auto`. `sampler` then has this machine's choice."""
 
     @cached_property
     def parts(self) -> dict[str, "Config"]:
@@ -155,6 +157,8 @@ class Config:
     def to_dict(self, *, secrets: bool = False) -> dict[str, Any]:
         """Safe to store, as it names each secret's variable. `secrets` is for the run's other processes."""
         values = {name: dump_settings(getattr(self, name), name, secrets=secrets) for name in SECTIONS}
+        if self.auto_sampler and not secrets:  # another machine chooses again, but a run's processes agree
+            values["sampler"] = dump_settings(self.auto_sampler, "sampler", secrets=False)
         if self.team.name not in builtin_teams():
             values["team"]["name"] = None  # the roles are written out, so their file is not needed again
         for name, part in self.part_envs.items():
@@ -202,6 +206,11 @@ def load_config(
         values["rollout"] = _with_default_forks(values["rollout"], values["credit"], values["loss"])
     if values["model"].lora and rate_is_for_all_weights(layers):
         values["optim"] = values["optim"].for_lora()
+    if (sampler := values["sampler"]).name == "auto":
+        team = values["team"]
+        policies = {team.policy_of(name) for name in team.order if team.roles[name].has_model}
+        suits_vllm = len(policies) <= 1 and values["model"].device != "cpu"
+        values |= {"auto_sampler": sampler, "sampler": sampler.resolved(suits_vllm=suits_vllm)}
     return Config(**values, overridden=frozenset(sections.overridden), missing_variables=sections.missing)
 
 

@@ -23,6 +23,9 @@ rollout:
   max_turns: 200
   concurrency: 32
 
+sampler:
+  name: auto  # vLLM where it is installed. Without it, expect the same learning and slower sampling.
+
 loss:
   name: gspo
   average: episode

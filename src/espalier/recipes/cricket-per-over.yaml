@@ -20,6 +20,9 @@ rollout:
   fork_size: 8
   playout: heuristic
 
+sampler:
+  name: auto  # vLLM where it is installed. Without it, expect the same learning and slower sampling.
+
 credit:
   name: fork
   between_forks: zero

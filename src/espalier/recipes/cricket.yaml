@@ -13,6 +13,9 @@ rollout:
   max_tokens: 192
   history: full
 
+sampler:
+  name: auto  # vLLM where it is installed. Without it, expect the same learning and slower sampling.
+
 optim:
   lr: 1.0e-5
   checkpointing: true

@@ -13,6 +13,9 @@ rollout:
   context: 3600
   history: full
 
+sampler:
+  name: auto  # vLLM where it is installed. Without it, expect the same learning and slower sampling.
+
 filter:
   name: softmax_top_p
   p: 0.9

@@ -20,6 +20,9 @@ rollout:
   top_p: 0.8
   top_k: 20
 
+sampler:
+  name: auto  # vLLM where it is installed. Without it, expect the same learning and slower sampling.
+
 credit:
   name: c3
   fanout: [2, 4]

@@ -55,14 +55,11 @@ class Agent:
         renderer: Renderer | None = None,
         sampler: Sampler | None = None,
         context_limit: int | None = None,
-        has_grammars: bool = True,
     ) -> None:
         """A scripted player needs no sampler, and no renderer unless its replies are to be trained on."""
         self.settings, self.renderer, self._sampler = settings, renderer, sampler
         self.context_limit = settings.context or context_limit or 2**31
         self.prompt_limit = min(settings.max_prompt_tokens or 2**31, self.context_limit - 1)
-        self.has_grammars = has_grammars
-        """Whether its sampler can be held to a tool's schema."""
 
     def prompt(self, memory: Memory, observation: Observation) -> tuple[Tokens, Memory]:
         """The context of the next reply."""

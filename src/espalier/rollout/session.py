@@ -44,11 +44,7 @@ class Generation:
         opened = agent.renderer.opens_thinking(context.tail)
         self.constraint: Constraint | None = None
         schema = self.question.json_schema
-        if schema is not None and not agent.has_grammars:
-            raise InputError(
-                "This sampler cannot hold a reply to JSON. Use sampler.name=builtin, or ask for plain text."
-            )
-        if (self.must_call or schema is not None) and agent.has_grammars:
+        if self.must_call or schema is not None:
             with_optional = agent.settings.constrain_tools != "required"
             self.constraint = agent.renderer.grammars.one_call(
                 self.must_call or self.question.tools, with_optional, opened, schema

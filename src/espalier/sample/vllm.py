@@ -1,31 +1,28 @@
 """The vLLM sampler: token ids in and out, and new weights while replies are under way."""
 
 import asyncio
-import base64
-import io
 import logging
-import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from espalier.base.errors import EspalierError, NonFiniteError
-from espalier.base.keys import derive_seed
-from espalier.model.adapters import is_adapter
+from espalier.base.errors import EspalierError
 from espalier.model.settings import ModelSettings
 from espalier.sample.pinning import Pins
 from espalier.sample.protocol import Request, Sample
 from espalier.sample.row import Row
 from espalier.sample.settings import SamplerSettings
-from espalier.sample.vllm_server import BASE, EngineLost, Server, serve_arguments
-from espalier.sample.vllm_weights import servable
+from espalier.sample.vllm_proof import PushFailed
+from espalier.sample.vllm_replies import add_completion, completion_request, grammar_of
+from espalier.sample.vllm_server import EngineLost, Server, serve_arguments, serve_variables
+from espalier.sample.vllm_transfer import Replica, card_ids
+from espalier.sample.vllm_weights import PENDING, WANTED, ServedWeights, holds_weights, servable
 
 _log = logging.getLogger(__name__)
 
-_MOST_ALLOWED = 1024
 _ATTEMPTS = 3
 
 
@@ -36,18 +33,23 @@ class VllmSampler:
         settings: SamplerSettings,
         context: int | None,
         weights: Path | None,
-        version: int = 0,
+        *,
+        sleeps: bool = False,
+        transport: str | None = None,
     ) -> None:
         """`weights` is a folder with a whole model or an adapter. None is the model as it is named."""
         self._model, self._settings, self._context = model, settings, context
-        self._weights, self.version = weights, version
+        self._sleeps, self._transport = sleeps, transport
+        self._weights, self._pushed, self.version = weights, weights, 0
+        self._served, self._files = ServedWeights(settings), ExitStack()
         self._server: Server | None = None
-        self._served, self._files = BASE, ExitStack()
-        self._changing, self._concurrency = (
-            asyncio.Lock(),
-            asyncio.Semaphore(settings.max_rows * settings.data_parallel),
-        )
-        self._under_way = 0
+        self._fault: PushFailed | None = None
+        self._changing = asyncio.Lock()
+        self._concurrency = asyncio.Semaphore(settings.max_rows * settings.data_parallel)
+        self._under_way = Counter[bool]()
+        """Requests, by whether they can go on after a break."""
+        self._is_asleep = self._is_receiving = False
+        self._naps = 0
         self._pins = Pins(settings.data_parallel)
         self.tokens_computed = 0
 
@@ -56,12 +58,11 @@ class VllmSampler:
             await self._running()
 
     async def sample(self, request: Request) -> Sample:
-        row, losses = Row(request), 0
+        row, losses, naps = Row(request), 0, self._naps
         with self._pins.using(request.session) as rank:
             while not row.finished:
                 async with self._concurrency:
-                    async with self._changing:
-                        server = await self._running()
+                    server = await self._ready(naps)
                     try:
                         await self._extend(server, row, rank)
                     except EngineLost as error:
@@ -73,15 +74,57 @@ class VllmSampler:
     async def load(self, weights: Path, version: int) -> None:
         """Replies under way are cut short, and go on from their tokens so far."""
         async with self._changing:
-            if (weights, version) == (self._weights, self.version):
+            if (weights, version) == (self._pushed, self.version):
                 return
-            self._weights = weights
+            is_pending = (weights / PENDING).exists()
+            if is_new := is_pending or holds_weights(weights):  # at the start, only the probe may be there
+                self._weights = weights
+            self._pushed, self.version = weights, version
+            self._served.expect(weights, version)
+            if is_pending != self._is_receiving:  # it has missed a transfer, or holds a part of one
+                self.close()
             if (server := self._server) is not None:
-                try:
-                    await self._swap(server, weights, version)
-                except EngineLost as error:
-                    self._discard(server, error)
-            self.version = version
+                with self._guarding(server):
+                    if not is_pending:
+                        await self._pause(server)
+                    if is_new:
+                        await self._served.replace(server, None if is_pending else weights)
+                    await self._wake(server)
+                    await self._served.prove(server)
+            self._is_receiving = False
+
+    async def sleep(self) -> None:
+        """Its weights move to the host's memory and its cache is dropped, until a new request or push."""
+        async with self._changing:
+            self._naps += 1
+            if (server := self._server) is not None and not self._is_asleep:
+                with self._guarding(server):
+                    await self._pause(server)
+                    await server.post("/sleep?level=1")
+                    self._is_asleep = True
+
+    async def begin_update(self) -> Replica | None:
+        """None unless it can take weights straight from the learners. Then it draws nothing until `load`."""
+        async with self._changing:
+            if self._transport is not None and (server := self._server) is not None:
+                with self._guarding(server):
+                    await self._pause(server)
+                    workers = (await server.get("/get_world_size")).json()["world_size"]
+                    cards = card_ids(self._model.device, workers) if self._transport == "ipc" else ()
+                    self._is_receiving = True
+                    return Replica(server.id, workers, cards)
+            return None
+
+    async def connect(self, invitations: Mapping[str, Mapping[str, Any]]) -> None:
+        if self._server is not None:
+            await self.transfer("/shutdown_weight_transfer_engine")
+            await self.transfer(
+                "/init_weight_transfer_engine", {"init_info": invitations.get(self._server.id)}
+            )
+
+    async def transfer(self, route: str, body: Mapping[str, Any] | None = None) -> None:
+        if self._is_receiving and self._server is not None:
+            await self._server.post(route, body)
 
     def release(self) -> None:
         self.tokens_computed = 0
@@ -89,89 +132,81 @@ class VllmSampler:
     def close(self) -> None:
         if self._server is not None:
             self._server.close()
-            self._server = None
+        self._server, self._is_asleep = None, False
         self._files.close()
 
-    async def _running(self) -> Server:
-        if self._server is None:
-            path, adapter = self._files.enter_context(servable(self._model, self._weights))
-            server = Server(serve_arguments(path, self._model, self._settings, self._context), self._settings)
+    async def _ready(self, naps: int) -> Server:
+        """A reply from before the last sleep was abandoned, and must not wake it beside a busy learner."""
+        deadline = time.monotonic() + self._settings.timeout
+        while time.monotonic() < deadline:
+            async with self._changing:
+                is_waiting = self._is_receiving or (self._is_asleep and naps < self._naps)
+                if not is_waiting and (server := await self._running()) is not None:
+                    with self._guarding(server):
+                        await self._wake(server)
+                        return server
+            await asyncio.sleep(0.1)
+        raise EspalierError(f"vLLM got no weights within sampler.timeout={self._settings.timeout:g}.")
+
+    async def _running(self) -> Server | None:
+        """None while the learners have yet to write the weights that it must start from."""
+        if self._fault is not None:
+            raise self._fault
+        if self._server is None and self._weights and (self._weights / PENDING).exists():
+            (self._weights / WANTED).touch()
+        elif self._server is None:
+            model, settings, transport = self._model, self._settings, self._transport
+            path, adapter = self._files.enter_context(servable(model, self._weights))
+            arguments = serve_arguments(path, model, settings, self._context, self._sleeps, transport)
+            server = Server(arguments, settings, serve_variables(model, transport))
             try:
                 await server.wait_until_ready()
-                self._served = await self._add_adapter(server, adapter, self.version) if adapter else BASE
-            except BaseException:
+                await self._served.start(server, adapter)
+            except BaseException as error:
+                self._fault = error if isinstance(error, PushFailed) else None
                 server.close()
                 raise
             self._server = server
         return self._server
+
+    @contextmanager
+    def _guarding(self, server: Server) -> Iterator[None]:
+        """After any fault its state is unknown, so it draws nothing more."""
+        try:
+            yield
+        except EngineLost as error:
+            self._discard(server, error)
+        except BaseException as error:
+            self._fault = error if isinstance(error, PushFailed) else None
+            self.close()
+            raise
 
     def _discard(self, server: Server, error: EngineLost) -> None:
         if self._server is server:
             _log.warning("%s Starting it again.", error)
             self.close()
 
-    async def _swap(self, server: Server, weights: Path, version: int) -> None:
-        while self._under_way:  # a request may arrive just after a pause, and must not outlive its weights
-            await server.post("/pause?mode=abort")
-            await server.post("/resume")
+    async def _pause(self, server: Server) -> None:
+        """Leaves no request under way, and its weights on the device."""
+        while self._under_way.total():  # one may arrive just after a pause, and must not outlive its weights
+            if not self._under_way[False]:
+                await server.post("/pause?mode=abort")
+                await server.post("/resume")
             await asyncio.sleep(0.01)
-        if is_adapter(weights):
-            if self._served != BASE:
-                await server.post("/v1/unload_lora_adapter", {"lora_name": self._served})
-            self._served = await self._add_adapter(server, weights, version)
-        else:
-            await server.post(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
-            )
-        await server.post("/reset_prefix_cache")
+        if self._is_asleep:
+            await server.post("/wake_up?tags=weights")
 
-    async def _add_adapter(self, server: Server, folder: Path, version: int) -> str:
-        await server.post(
-            "/v1/load_lora_adapter", {"lora_name": (name := f"v{version}"), "lora_path": str(folder)}
-        )
-        return name
+    async def _wake(self, server: Server) -> None:
+        if self._is_asleep:
+            await server.post("/wake_up")
+            self._is_asleep = False
 
     async def _extend(self, server: Server, row: Row, rank: int) -> None:
-        """A constrained reply goes a token at a time, so that each has its log-prob among those allowed."""
-        request, version, known = row.request, self.version, len(row.ids)
-        if row.allowed is not None and len(row.allowed) > _MOST_ALLOWED:
-            raise EspalierError(f"vLLM chooses among at most {_MOST_ALLOWED} tokens. Offer fewer choices.")
-        body = {
-            "model": self._served,
-            "prompt": row.ids,
-            "max_tokens": row.longest - known if row.allowed is None else 1,
-            "seed": derive_seed(request.seed, known),
-            "temperature": request.decoding.temperature,
-            "top_p": request.decoding.top_p,
-            "top_k": request.decoding.top_k or -1,
-            "allowed_token_ids": row.allowed and list(row.allowed),
-            "stop_token_ids": sorted(request.stop_ids),
-            "ignore_eos": True,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "routed_experts_prompt_start": row.routed_until if self._model.replay_routing else 0,
-        }
-        self._under_way += 1
+        version, can_resume = self.version, grammar_of(row) is None
+        body = completion_request(row, self._model.replay_routing) | {"model": self._served.name}
+        self._under_way[can_resume] += 1
         try:
-            pinned = rank if self._settings.data_parallel > 1 else None
-            (choice,) = (await server.post("/v1/completions", body, pinned)).json()["choices"]
+            (choice,) = (await server.post("/v1/completions", body, rank)).json()["choices"]
         finally:
-            self._under_way -= 1
-        tokens: Sequence[int] = choice["token_ids"] or ()
-        self.tokens_computed += len(tokens)
-        for token, logprob in zip(
-            tokens, choice["logprobs"]["token_logprobs"] if tokens else (), strict=True
-        ):
-            if logprob is None or not math.isfinite(logprob):
-                raise NonFiniteError("The model's probabilities are not finite.")
-            if not row.finished:  # its mean over draws is the entropy
-                row.append(token, logprob * (request.decoding.temperature > 0), -logprob, version)
-        if tokens and choice["routed_experts"]:
-            row.add_routes(_routes(choice))
-
-
-def _routes(choice: Any) -> Any:
-    return np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False).astype(
-        np.int16
-    )
+            self._under_way[can_resume] -= 1
+        self.tokens_computed += add_completion(row, choice, version)

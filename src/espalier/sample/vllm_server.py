@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -10,15 +11,18 @@ import socket
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import httpx
+import torch
 
 from espalier.base.errors import EspalierError, InputError
 from espalier.model.hardware import pick_device, pick_dtype
 from espalier.model.settings import ModelSettings
+from espalier.sample import vllm_worker
 from espalier.sample.settings import SamplerSettings
 
 BASE = "base"
@@ -30,6 +34,7 @@ _VARIABLES = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+_EXTENSION = "espalier_vllm_worker"
 _ON_ONE_NODE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -38,16 +43,26 @@ class EngineLost(EspalierError):
 
 
 def serve_arguments(
-    path: str, model: ModelSettings, settings: SamplerSettings, context: int | None
+    path: str,
+    model: ModelSettings,
+    settings: SamplerSettings,
+    context: int | None,
+    sleeps: bool = False,
+    transport: str | None = None,
 ) -> list[str]:
+    device = pick_device(model.device)
     options: dict[str, object] = {
         "served-model-name": BASE,
         "revision": model.revision if path == model.name else None,
         # Left to itself it may choose bf16, which would round away the updates of a learner in fp32.
-        "dtype": str(pick_dtype(model.precision, pick_device(model.device))).removeprefix("torch."),
+        "dtype": str(pick_dtype(model.precision, device)).removeprefix("torch."),
         "logprobs-mode": "processed_logprobs",  # after constraints, temperature, top-k and top-p
         "generation-config": "vllm",  # or the model's own sampling defaults would apply
         "enable-prefix-caching": True,
+        "structured-outputs-config": json.dumps({"backend": "guidance"}),  # llguidance, as the learner uses
+        "language-model-only": True,  # or it would keep memory for images
+        "enable-sleep-mode": sleeps and device.type == "cuda",  # a CPU's pauses, and keeps its memory
+        "weight-transfer-config": transport and json.dumps({"backend": transport}),
         "max-model-len": context,
         "max-num-seqs": settings.max_rows,
         "gpu-memory-utilization": settings.gpu_memory,
@@ -55,6 +70,7 @@ def serve_arguments(
         "enable-expert-parallel": settings.expert_parallel,
         "enable-return-routed-experts": model.replay_routing,
         "enable-lora": model.lora is not None,
+        "worker-extension-cls": model.lora and f"{_EXTENSION}.{vllm_worker.Extension.__name__}",
         "max-lora-rank": model.lora
         and next((r for r in _LORA_RANKS if r >= model.lora.rank), model.lora.rank),
         "data-parallel-size": settings.data_parallel > 1 and settings.data_parallel,
@@ -67,6 +83,18 @@ def serve_arguments(
         options |= {"headless": rank > 0, "data-parallel-start-rank": rank * local}
     flags = ([f"--{name}", *[str(value)] * (value is not True)] for name, value in options.items() if value)
     return [path, *(word for flag in flags for word in flag), *shlex.split(settings.extra_args)]
+
+
+def serve_variables(model: ModelSettings, transport: str | None) -> dict[str, str]:
+    variables = {}
+    if transport == "ipc":  # the handles are pickled. Only this user can reach the socket.
+        variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    if first := pick_device(model.device).index:  # vLLM starts from the first GPU that it sees
+        numbers = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
+            map(str, range(torch.cuda.device_count()))
+        )
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(numbers.split(",")[first:])
+    return variables
 
 
 def node_rank(settings: SamplerSettings) -> int:
@@ -84,27 +112,40 @@ def node_rank(settings: SamplerSettings) -> int:
 
 
 def find_command(settings: SamplerSettings) -> list[str]:
-    program, *rest = shlex.split(settings.command)
-    if (found := shutil.which(Path(program).expanduser())) is None:
+    if (found := settings.program()) is None:
         raise InputError(
             f"sampler.command={settings.command}: there is no such program. Install vLLM 0.32, in a "
             "virtual environment of its own if need be, and name its `vllm serve` there."
         )
-    return [found, *rest]
+    return [found, *shlex.split(settings.command)[1:]]
+
+
+def _search_paths(program: str, modules: str) -> dict[str, str]:
+    """vLLM compiles kernels with programs of its own environment, such as ninja."""
+    real = Path(program).resolve().parent
+    programs = real if (real.parent / "pyvenv.cfg").is_file() else Path(program).absolute().parent
+    return {
+        name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+        for name, folder in {"PATH": programs, "PYTHONPATH": modules}.items()
+    }
 
 
 class Server:
-    def __init__(self, arguments: Sequence[str], settings: SamplerSettings) -> None:
-        self._settings, command = settings, find_command(settings)
+    def __init__(
+        self, arguments: Sequence[str], settings: SamplerSettings, variables: Mapping[str, str]
+    ) -> None:
+        self._settings, command, self.id = settings, find_command(settings), uuid.uuid4().hex
         self._folder = tempfile.TemporaryDirectory(prefix="espalier-vllm-")
         address, self._log = f"{self._folder.name}/socket", Path(self._folder.name, "log")
+        shutil.copyfile(vllm_worker.__file__, Path(self._folder.name, f"{_EXTENSION}.py"))
+        variables = {**_VARIABLES, **variables, **_search_paths(command[0], self._folder.name)}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 ["sh", "-c", _LEASH, "sh", *command, *arguments, "--uds", address],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={**(_ON_ONE_NODE if settings.nodes == 1 else {}), **os.environ, **_VARIABLES},
+                env={**(_ON_ONE_NODE if settings.nodes == 1 else {}), **os.environ, **variables},
                 start_new_session=True,
             )
         transport = httpx.AsyncHTTPTransport(uds=address, limits=httpx.Limits(max_keepalive_connections=0))
@@ -123,15 +164,24 @@ class Server:
             f"within sampler.timeout={self._settings.timeout:g}" if self._process.poll() is None else "at all"
         )
         raise EspalierError(
-            f"vLLM (sampler.command={self._settings.command}) did not start {how}: {self._complaint()}"
+            f"vLLM (sampler.command={self._settings.command}) did not start {how}: {self._complaint()}\n"
+            "To do without it, set sampler.name=builtin."
         )
 
     async def post(
         self, route: str, body: Mapping[str, Any] | None = None, rank: int | None = None
     ) -> httpx.Response:
+        """`rank` is the data-parallel replica that is to answer."""
+        is_pinned = rank is not None and self._settings.data_parallel > 1
+        headers = {"X-data-parallel-rank": str(rank)} if is_pinned else {}
+        return await self._request("POST", route, json=body or {}, headers=headers)
+
+    async def get(self, route: str) -> httpx.Response:
+        return await self._request("GET", route)
+
+    async def _request(self, method: str, route: str, **options: Any) -> httpx.Response:
         try:
-            headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
-            response = await self._client.post(route, json=body or {}, headers=headers)
+            response = await self._client.request(method, route, **options)
         except httpx.TransportError as error:
             raise EngineLost(f"vLLM is lost ({type(error).__name__}): {self._complaint()}") from None
         if not response.is_success:

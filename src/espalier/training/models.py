@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError
 from espalier.config.model import Config
-from espalier.config.policies import trained_policies
 from espalier.evaluate.mixture import Mixture
 from espalier.learn.critic import Critic, describe_states
 from espalier.model.load import save_policy
@@ -33,7 +32,7 @@ class Models:
     ) -> None:
         self._config, self._loop, self._critic = config, loop, None
         self._stack = loop.resources.enter_context(ExitStack())
-        self._workers = workers = build_workers(config, loop, self._stack, checkpoint, plan)
+        workers = build_workers(config, loop, self._stack, checkpoint, plan)
         if config.credit.uses_critic and config.loss.uses_advantages:  # after the plan, which counts it
             self._critic = Critic(config.critic, config.model, checkpoint and checkpoint / CRITIC)
             if checkpoint is not None:
@@ -41,7 +40,7 @@ class Models:
         self.learners, self.rollouts, self.plan = workers.learners, workers.rollouts, workers.plan
         self.pipeline = Pipeline(config, problems, self.rollouts, loop, read_state(checkpoint))
         self._stack.callback(self.pipeline.clear)
-        self._pushed = dict.fromkeys(trained_policies(config), 0)
+        self._pushes = workers.pushes
         self._push()
 
     @property
@@ -54,7 +53,8 @@ class Models:
         """What the critic is shown before each decision, and what it expects."""
         assert self._critic is not None
         states = {decision: text for tree in trees for decision, text in describe_states(tree).items()}
-        return states, self._critic.values(states, self._max_tokens)
+        with self._learners_turn():
+            return states, self._critic.values(states, self._max_tokens)
 
     def learn(self, batch: Batch, step: int, rate_scale: float) -> dict[str, Any]:
         config, optim, critic, start = self._config, self._config.optim, self._critic, time.perf_counter()
@@ -64,7 +64,7 @@ class Models:
                 f"optim.schedule={optim.schedule} has taken the learning rate to 0 after "
                 f"run.steps={config.run.steps} updates. Raise run.steps, or set optim.schedule=constant."
             )
-        if not config.rollout.partial and self._workers.weight_store is None:
+        if not config.rollout.partial and self._pushes is None:
             self.pipeline.drain()
         waited = config.critic.warmup if critic else 0  # the policy's schedule starts after it
         is_due, credit = step > waited, batch.credit
@@ -94,16 +94,10 @@ class Models:
     def _max_tokens(self) -> int:
         return int(self.learners.state()["micro_batch_tokens"])
 
+    def _learners_turn(self) -> AbstractContextManager[None]:
+        return self._pushes.learners_turn() if self._pushes else nullcontext()
+
     def _push(self) -> bool:
         """Whether any sampler had weights of its own to replace."""
-        store, refresh = self._workers.weight_store, self._workers.refresh
-        versions = self.learners.state()["versions"]
-        if store is None or refresh is None or versions == self._pushed:
-            return False
-        self.learners.publish(store.place_for(versions))
-        if not self._config.rollout.partial:
-            self.pipeline.drain()
-        store.post(versions)
-        self._loop.run(refresh())
-        self._pushed = versions
-        return True
+        drain = (lambda: None) if self._config.rollout.partial else self.pipeline.drain
+        return self._pushes is not None and self._pushes.push(drain)

@@ -21,6 +21,8 @@ from espalier.learn.scoring import logprobs_of
 from espalier.model.load import gathered, save_policy
 from espalier.rundir.checkpoints import OPTIMIZER, TEACHER, read_state
 from espalier.sample.protocol import TRAINED
+from espalier.sample.vllm_proof import Probe
+from espalier.sample.vllm_transfer import Sender
 from espalier.trace.advantage import AnyAdvantage
 from espalier.trace.record import Decision
 from espalier.workers.diagnostics import information, kl_to_previous
@@ -53,6 +55,8 @@ class Learners:
         self._averages = {
             name: own for name, own in policies.teachers.items() if own.masters and own is not policies[name]
         }
+        self._probes: dict[str, Probe] = {}
+        self._sender = Sender(policies.main, config.cluster.timeout)
         if checkpoint is not None:
             self._load(checkpoint, read_state(checkpoint))
 
@@ -163,8 +167,10 @@ class Learners:
     def saved(self, checkpoint: Path) -> None:
         """Only learners that can be lost need to know where their last checkpoint lies."""
 
-    def publish(self, folder: Path) -> None:
-        """For samplers with weights of their own."""
+    def publish(self, folder: Path, versions: Mapping[str, int]) -> bool:
+        """For samplers with weights of their own. False if training has gone past those versions."""
+        if versions != self.state()["versions"]:
+            return False
         for name in self.by_name:
             policy = self._policies[name]
             dtype = None if policy.adapter else policy.dtype
@@ -173,6 +179,26 @@ class Learners:
             elif (weights := gathered(policy, policy.masters, dtype)) is not None:
                 (folder / name).mkdir(parents=True, exist_ok=True)
                 save_file(weights, folder / name / TRAINED)
+        return True
+
+    def write_probes(self, folder: Path) -> None:
+        for name in self.by_name:
+            policy, last = self._policies[name], self._probes.get(name)
+            self._probes[name] = Probe.of(policy, self._config.rollout.context, logprobs_of, last)
+            if policy.parallel.rank == 0:
+                self._probes[name].write(folder / name)
+
+    def send(self, step: str, *arguments: Any) -> Any:
+        """A step of a direct transfer. Its fault is returned, as the learners can go on after it."""
+        try:
+            return getattr(self._sender, step)(*arguments)
+        except Exception as error:
+            return error
+
+    def release(self) -> None:
+        """Gives what torch keeps for its next tensors back to the GPU, for a sampler on it."""
+        self._sender.drop()
+        torch.cuda.empty_cache()
 
     def _owner(self, decision: Decision) -> str | None:
         return owner(decision, self._config, self._policies.trained)

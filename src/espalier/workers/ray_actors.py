@@ -58,6 +58,10 @@ class SamplerActor:
             sampler.release()
             self._reported[name] = 0
 
+    async def tell(self, method: str, *arguments: Any) -> list[Any]:
+        await self._started
+        return await self._engines.tell(method, *arguments)
+
     async def sample(
         self, policy: str, requests: dict[int, PackedRequest]
     ) -> AsyncIterator[tuple[dict[int, Sample | None], int]]:

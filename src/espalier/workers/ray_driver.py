@@ -71,6 +71,10 @@ class RemoteRolloutWorker(RolloutWorker):
         """Returns once the samplers are running, with the newest weights."""
         await asyncio.gather(*(replica.call("refresh") for replica in self._replicas))
 
+    async def tell(self, method: str, *arguments: Any) -> list[Any]:
+        answers = await asyncio.gather(*(one.call("tell", method, *arguments) for one in self._replicas))
+        return [answer for own in answers for answer in own]
+
     async def play(self, request: GroupRequest) -> tuple[Tree, int]:
         """Only a whole group comes back, so one that is played again counts once.
 

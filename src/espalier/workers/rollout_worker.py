@@ -171,5 +171,5 @@ class RolloutWorker:
         return self._players[plan.id]
 
     def _agent(self, settings: RolloutSettings, name: str) -> Agent:
-        has_grammars, limit = self._config.sampler.engine.has_grammars, self._text_configs[name].context_limit
-        return Agent(settings, self.renderers[name], self._samplers[name], limit, has_grammars)
+        limit = self._text_configs[name].context_limit
+        return Agent(settings, self.renderers[name], self._samplers[name], limit)

@@ -65,7 +65,7 @@ class Forker:
         self._events = EventLoop()
         try:
             self._problems = open_problems(config, self._events, directory)
-            self._rollouts = open_rollouts(self._config, self._events, folder)
+            self._rollouts = open_rollouts(self._config, self._events, folder, alone=False)
         except BaseException:
             self.close()
             raise

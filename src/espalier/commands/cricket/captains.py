@@ -52,7 +52,7 @@ def choose_captain(
     if not isinstance(config.env, CricketSettings) or config.team.roles:
         raise InputError(f"{captain} is not a run of one cricket captain. Name one, or a model's folder.")
     stack.enter_context(keeping_memory())
-    players = open_rollouts(config, events, choose_model(run, config)[1])
+    players = open_rollouts(config, events, choose_model(run, config)[1], alone=False)
     temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
     rollout = config.rollout.model_copy(update={**_ONE_WHOLE_MATCH, "temperature": temperature})
     agent = players.worker.player(RolloutPlan(rollout))

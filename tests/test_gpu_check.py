@@ -18,6 +18,8 @@ def test_every_check_passes_on_a_cpu(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"OUT": str(tmp_path)}, capture_output=True)
     assert [path.name for path in tmp_path.iterdir()] == ["gpu-check.json"], done.stderr
     report = json.loads((tmp_path / "gpu-check.json").read_text())
+    beside_vllm = [report["checks"].pop(name) for name in list(report["checks"]) if name.startswith("vllm")]
+    assert [row["status"] for row in beside_vllm] == ["skipped"] * 3
     assert {name: row for name, row in report["checks"].items() if row["status"] != "passed"} == {}
     assert (done.returncode, report["passed"], len(report["checks"])) == (0, True, 8)
 

@@ -23,13 +23,18 @@ SECONDS = {
     "timed_step": 80,
 }
 """The time limit of each check. Together they stay under nine minutes."""
+WITH_VLLM = {"vllm_on_one_card": 240, "vllm_with_an_adapter": 240, "vllm_on_another_card": 240}
+"""These come on top where it is installed. Most of their time is its start."""
 
 
 def check(name: str, folder: Path, options: argparse.Namespace) -> dict[str, object]:
     if name == "machine":
         return import_module("machine").describe(ROOT, options.device)
     checks = import_module("checks")
-    return getattr(checks, name)(checks.Bench.of(ROOT, folder, options.device))
+    bench = checks.Bench.of(ROOT, folder, options.device)
+    if name in WITH_VLLM:
+        return import_module("beside_vllm").run(name, bench, options.vllm)
+    return getattr(checks, name)(bench)
 
 
 def keep_to_itself(folder: Path) -> None:
@@ -47,6 +52,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for gpu-check.json")
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     parser.add_argument("--time-factor", type=float, default=1.0, help="multiplies every time limit")
+    parser.add_argument("--vllm", metavar="COMMAND", help="what starts vLLM, if that is not `vllm serve`")
     options = parser.parse_args()
     try:
         options.out.mkdir(parents=True, exist_ok=True)
@@ -60,10 +66,10 @@ def main() -> int:
             import_module("checks")
         checks = {
             name: (partial(check, name, folder, options), seconds * options.time_factor)
-            for name, seconds in SECONDS.items()
+            for name, seconds in (SECONDS | WITH_VLLM).items()
         }
         passed = run_all(checks, report)
-    print(f"{'Every check passed' if passed else 'Some checks failed'}. The report is {report}.")
+    print(f"{'No check failed' if passed else 'Some checks failed'}. The report is {report}.")
     return 0 if passed else 1
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 Row = dict[str, object]
 Check = Callable[[], Row]
-"""Gives its figures. It has failed if it raises, or if `passed` among them is false."""
+"""Gives its figures. It fails if it raises, or if `passed` among them is false. A `status` skips it."""
 
 
 def run_all(checks: Mapping[str, tuple[Check, float]], report: Path) -> bool:
@@ -26,7 +26,7 @@ def run_all(checks: Mapping[str, tuple[Check, float]], report: Path) -> bool:
         took = time.monotonic() - began
         spare, rows[name] = max(0.0, spare + seconds - took), row | {"seconds": round(took, 1)}
         print(f"{name}: {row['status']} in {took:.0f} s. {row.get('error', '')}".strip(), flush=True)
-        passed = all(row["status"] == "passed" for row in rows.values())
+        passed = all(row["status"] in ("passed", "skipped") for row in rows.values())
         whole = {"passed": passed, "seconds": round(time.monotonic() - start, 1), "checks": rows}
         report.write_text(json.dumps(whole, indent=2) + "\n")
     return passed

@@ -31,33 +31,34 @@ from espalier.cluster.sampling import PackedRequest, SentContexts  # noqa: E402
 from espalier.sample.protocol import Request  # noqa: E402
 from espalier.workers import ray_actors, ray_driver  # noqa: E402
 
-TRIALS, TURNS, OBSERVED, REPLIED, VOCABULARY = 8, 40, 600, 200, 150_000
+TRIALS, TURNS, VOCABULARY = 8, 40, 150_000
 KINDS = 17
 """Of trees, which repeat. Fewer fit in a row group of the trace, so repeats do not help to compress it."""
 
 
-def synthetic_tree(seed: int) -> Tree:
+def synthetic_tree(seed: int, turn_tokens: int) -> Tree:
     """Ids follow Zipf's law, and each has four letters of text, so the trace is about as hard to compress."""
     rng, decisions = np.random.default_rng(seed), list[Decision]()
+    replied = turn_tokens // 4
 
     def draw(count: int) -> tuple[list[int], str]:
         ids = (VOCABULARY ** rng.random(count)).astype(np.int64)
         letters = (ids[:, None] * 7919 // 26 ** np.arange(4) % 26 + ord("a")).astype(np.uint8)
         return ids.tolist(), letters.tobytes().decode()
 
-    ids, task = draw(OBSERVED)
+    ids, task = draw(turn_tokens - replied)
     opening = Tokens(ids)
     for trial in range(TRIALS):
         last = None
         for turn in range(1, TURNS + 1):
-            (observed, shown), (tokens, text) = draw(OBSERVED), draw(REPLIED)
+            (observed, shown), (tokens, text) = draw(turn_tokens - replied), draw(replied)
             last = Decision(
                 id=f"0/{trial}/{turn}",
                 parent=last and last.id,
                 turn=turn,
                 context=last.context.extend(last.tokens).extend(observed) if last else opening,
                 tokens=tokens,
-                logprobs=(-rng.exponential(size=REPLIED)).tolist(),
+                logprobs=(-rng.exponential(size=replied)).tolist(),
                 entropy=rng.random(),
                 extends=last,
                 versions=[(0, 0)],
@@ -76,12 +77,14 @@ def note(folder: str, **figures: float) -> None:
         print(json.dumps(figures), file=file)
 
 
-def measure(gpus: int, folder: str) -> dict[str, float]:
+def measure(gpus: int, turn_tokens: int, folder: str) -> dict[str, float]:
     class Player(ray_actors.RolloutActor):
         groups = None
 
         def pack(self):
-            trees, start = [*map(synthetic_tree, range(KINDS))], time.process_time()
+            trees = [synthetic_tree(number, turn_tokens) for number in range(KINDS)]
+            split(trees[0])  # pyarrow imports pandas at its first table
+            start = time.process_time()
             groups = [split(tree) for tree in trees]
             note(folder, packing=(time.process_time() - start) / KINDS * gpus)
             return groups
@@ -134,7 +137,10 @@ def measure(gpus: int, folder: str) -> dict[str, float]:
         figures = {"driver": time.process_time() - start, "memory": peak_bytes() - before}
     trace = Path(folder, "run/traces/step-000001.parquet")
     assert pq.read_metadata(trace).num_rows == gpus * TRIALS * TURNS
-    (tree,), made = espalier.read_trees(trace, group=gpus - 1), synthetic_tree((gpus - 1) % KINDS)
+    (tree,), made = (
+        espalier.read_trees(trace, group=gpus - 1),
+        synthetic_tree((gpus - 1) % KINDS, turn_tokens),
+    )
     assert list(tree.decisions[-1].context) == list(made.decisions[-1].context)
     return figures | {"trace": trace.stat().st_size}
 
@@ -142,16 +148,17 @@ def measure(gpus: int, folder: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=64)
-    gpus = parser.parse_args().gpus
+    parser.add_argument("--turn-tokens", type=int, default=800, help="A quarter of them are the reply.")
+    gpus, turn_tokens = vars(parser.parse_args()).values()
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     with tempfile.TemporaryDirectory() as folder:
-        own = measure(gpus, folder)
+        own = measure(gpus, turn_tokens, folder)
         rows = [json.loads(line) for line in Path(folder, "figures.jsonl").read_text().splitlines()]
 
     def noted(name: str) -> list[float]:
         return [row[name] for row in rows if name in row]
 
-    sent, decisions = SentContexts(), synthetic_tree(0).decisions
+    sent, decisions = SentContexts(), synthetic_tree(0, turn_tokens).decisions
     asked = sum(len(pickle.dumps(PackedRequest.of(Request(d.context, 0, 1), sent))) for d in decisions) * gpus
     shares, stored, packing = noted("share"), sum(noted("stored")), sum(noted("packing"))
     print(f"{gpus} GPUs: {gpus * TRIALS * TURNS:,} decisions, {sum(shares):,} tokens")

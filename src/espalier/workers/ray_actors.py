@@ -114,12 +114,13 @@ class RolloutActor:
         replicas: Sequence[Worker],
         num_workers: int,
         variables: Mapping[str, str] | None,
+        scratch: Path | None,
     ) -> None:
         """`variables` are the driver's, if this process plays in its stead, on its node."""
         if variables is not None:
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             os.environ.update({k: v for k, v in variables.items() if not k.startswith("RAY_")})
-        texts = read_text_configs(config := _config(values, None))
+        texts = read_text_configs(config := _config(values, scratch))
         samplers = {name: RemoteSampler(replicas, name) for name in texts}
         self._worker = RolloutWorker(config, texts, samplers, None, num_workers)
 

@@ -59,7 +59,7 @@ class RemoteRolloutWorker(RolloutWorker):
             group.start(f"sampler {n}", slot, build, computes=True) for n, slot in enumerate(slots.samplers)
         ]
         variables = dict(os.environ) if config.cluster.rollout_workers is None else None
-        build = partial(RolloutActor, values, self._replicas, len(slots.rollout_workers), variables)
+        build = partial(RolloutActor, values, self._replicas, len(slots.rollout_workers), variables, scratch)
         self._load = {
             group.start(f"rollout worker {n}", slot, build, computes=False): 0
             for n, slot in enumerate(slots.rollout_workers)

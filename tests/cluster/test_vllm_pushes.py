@@ -162,5 +162,7 @@ def test_the_proof_allows_rounding_and_no_more():
     assert fault(little, near(little, 0.03)) is fault(far, near(far, 0.2)) is None
     assert "still gives" in fault(far, near(start, 0.03))
     assert "rounding explains" in fault(little, near(little, 0.2))
+    prover, creeping = Prover(0.25), [Probe([], little[:n] + start[n:], True, None) for n in (0, 4, 8)]
+    assert [bool(prover.fault(probe, first)) for probe in creeping] == [False, False, True]
     assert "sampler.max_gap" in Prover(0.25).fault(Probe([], start, True, None), far)
     assert Prover(9).fault(Probe([], start, True, None), far) is None

@@ -27,6 +27,7 @@ Score = Callable[[Policy, Sequence[Decision], Decoding, int], Mapping[Decision, 
 """The learner's `logprobs_of`."""
 
 _FILE = "probe.json"
+_BEFORE = "the weights before"
 _TOKENS = 16
 _TEXTS = (
     "The ferry leaves at nine, and the last bus reaches the harbour ten minutes later.",
@@ -120,7 +121,9 @@ class Prover:
         if not gap <= (limit := max(noise, _SHARE_OF_MOVE * distance(expected, start))):
             why = "sampler.max_gap allows" if limit == self._max_gap else "rounding explains"
             return f"its log-probs differ from the learner's by {gap:.2g}, and {why} {limit:.2g}"
-        self._first, self._earlier["the weights before"] = (start, at_start), (expected, found)
+        self._first = start, at_start
+        if _BEFORE not in self._earlier or found != self._earlier[_BEFORE][1]:  # so that small updates add up
+            self._earlier[_BEFORE] = expected, found
         return None
 
 

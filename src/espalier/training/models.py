@@ -72,7 +72,8 @@ class Models:
         advantages, kl_to_start = batch.advantages if is_due else {}, credit.metrics.get("kl_to_start")
         metrics = {"lr": rate, **self.learners.step(advantages, batch.shares, rate, step, kl_to_start)}
         if critic is not None:
-            metrics |= critic.step(credit.states, credit.estimates, self._max_tokens, rate_scale)
+            with self._learners_turn():
+                metrics |= critic.step(credit.states, credit.estimates, self._max_tokens, rate_scale)
         learned = time.perf_counter()
         pushed = {"seconds/push": time.perf_counter() - learned} if self._push() else {}
         if config.rollout.staleness and step < config.run.steps:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from espalier.base.errors import NonFiniteError
 from espalier.learn.settings import OptimSettings
-from espalier.model.parallel import own_rows
+from espalier.model.parallel import ParallelContext, own_rows
 from espalier.model.policy import Policy
 
 
@@ -62,8 +62,7 @@ class Optimizer:
         self._adam.state.clear()
         for label, tensor in state.items():
             name, _, key = label.rpartition("/")
-            place = "cpu" if self._is_offloaded else self._own[name].device
-            self._adam.state[self._own[name]][key] = tensor.to(place, copy=True)
+            self._take(name, key, tensor)
 
     def save(self, path: Path) -> None:
         """Each of several processes writes its own rows, to a file with its number."""
@@ -73,18 +72,20 @@ class Optimizer:
 
     def load(self, path: Path) -> None:
         """Whatever the number of processes that saved it. Of the mapped files, it reads only its own rows."""
-        files, state = [load_file(one) for one in sorted(path.parent.glob(f"{path.stem}*{path.suffix}"))], {}
+        files = [load_file(one) for one in sorted(path.parent.glob(f"{path.stem}*{path.suffix}"))]
         masters, weights = self._policy.masters, dict(self._policy.lm.named_parameters())
-        parallel = self._policy.parallel
+        self._adam.state.clear()
         # The first release loaded only the text half of some multimodal models, and froze none of the others.
         renamed = {name.replace(".language_model.", "."): name for name in weights}
         for label in {label for file in files for label in file}:
             name, _, key = label.rpartition("/")
             name, parts = renamed.get(name, name), [file[label] for file in files if label in file]
             if name in masters or name not in weights:
-                rows = own_rows(len(masters[name]), parallel.rank, parallel.size) if parts[0].dim() else None
-                state[f"{name}/{key}"] = parts[0] if rows is None else _rows_of(parts, rows)
-        self.restore(state)
+                self._take(name, key, _own_part(parts, self._policy.parallel))
+
+    def _take(self, name: str, key: str, tensor: Tensor) -> None:
+        own = self._own[name]
+        self._adam.state[own][key] = tensor.to("cpu" if self._is_offloaded else own.device, copy=True)
 
     def _step_in_turns(self) -> None:
         """Adam's moments wait on the host, and visit the device one tensor at a time."""
@@ -115,10 +116,12 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 
-def _rows_of(parts: Sequence[Tensor], rows: slice) -> Tensor:
-    """Of the tensor that the parts make, one after the other."""
-    starts = accumulate(map(len, parts), initial=0)
-    pairs = zip(parts, starts, strict=False)
+def _own_part(parts: Sequence[Tensor], parallel: ParallelContext) -> Tensor:
+    """This process's rows of the tensor that the parts make, one after the other. A count is in each."""
+    if not parts[0].dim():
+        return parts[0]
+    *starts, count = accumulate(map(len, parts), initial=0)
+    rows, pairs = own_rows(count, parallel.rank, parallel.size), zip(parts, starts, strict=True)
     return torch.cat([part[max(0, rows.start - at) : max(0, rows.stop - at)] for part, at in pairs])
 
 

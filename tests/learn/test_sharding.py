@@ -53,7 +53,7 @@ def test_each_holds_a_quarter_of_the_trained_state(results):
     assert [own["trained"] / alone["trained"] for own in four] == pytest.approx([0.25] * 4, abs=0.01)
 
 
-def test_none_holds_more_than_one_layer_or_the_embeddings_whole_while_it_loads(results):
+def test_each_keeps_only_its_own_rows_of_the_weights_as_they_are_read(results):
     alone, four = results("memory")
     assert max(alone["loading"]) >= 4 * alone["weights"]
     assert all(max(own["loading"]) < 0.3 * 4 * alone["weights"] for own in four)
@@ -95,9 +95,10 @@ def test_a_checkpoint_of_two_learners_goes_on_with_four_and_theirs_with_one(fold
     assert_close(optimizer.state(), load_file(folder / "one/optimizer.state"), atol=1e-6, rtol=1e-3)
 
 
-def test_an_adapter_is_merged_before_it_is_sharded(results):
-    alone, four = results("merged")
-    assert not alone[name := "model.layers.0.mlp.up_proj.weight"].equal(tiny_policy().masters[name])
+def test_an_adapter_is_merged_and_a_stored_pair_is_tied_as_for_one_learner(results):
+    alone, four = results("other files")
+    assert not alone["adapter"][name := "model.layers.0.mlp.up_proj.weight"].equal(alone["both"][name])
+    assert "lm_head.weight" not in alone["both"]
     assert_close(four, [alone] * 4, atol=0, rtol=0)
 
 

@@ -133,13 +133,16 @@ def learners(folder):
     return found
 
 
-def merged(folder):
-    """An adapter as the model."""
+def other_files(folder):
+    """An adapter as the model, and files that hold both of a tied pair."""
     if not dist.is_initialized():
         _leave_zero(adapted := tiny_policy(lora=True))
         save_policy(adapted, folder / "adapter")
-    policy = _load(str(folder / "adapter"), 1, {})
-    return dict(whole_tensors(policy.masters, None))
+        weights = load_file(Path(tiny_model(), "model.safetensors"))
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+        save_file(weights, shutil.copytree(tiny_model(), folder / "both") / "model.safetensors")
+    policies = {name: _load(str(folder / name), 1, {}) for name in ("adapter", "both")}
+    return {name: dict(whole_tensors(policy.masters, None)) for name, policy in policies.items()}
 
 
 def plan(folder):
@@ -156,7 +159,7 @@ WORK = {
     "out of memory": despite_memory,
     "out of memory in split passes": partial(despite_memory, width=2, optim=_RECOMPUTED),
     "learners": learners,
-    "merged": merged,
+    "other files": other_files,
 }
 
 

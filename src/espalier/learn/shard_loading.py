@@ -2,8 +2,8 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from espalier.base.allocator import return_freed_memory
 from espalier.base.errors import InputError
 from espalier.learn.exchanges import Exchanges
 from espalier.learn.sharding import OuterWeights, ShardedPeers
@@ -24,6 +25,8 @@ from espalier.model.parallel import own_rows
 from espalier.model.policy import Policy
 from espalier.model.routers import is_router
 from espalier.model.source import find_adapter, read_configs
+
+_WEIGHTS_BETWEEN_TRIMS = 2**23
 
 
 class Sharded(Placement):
@@ -35,6 +38,7 @@ class Sharded(Placement):
         self._width, self._rank, self._size = width, dist.get_rank(), dist.get_world_size()
         self._rows: dict[Tensor, Tensor] = {}
         """Of each weight that has been emptied."""
+        self._freed = 0
 
     def read(self, weights: Weights, device: torch.device) -> Any:
         if weights.to_merge or find_adapter(weights.name, weights.revision):
@@ -57,7 +61,11 @@ class Sharded(Placement):
     def placing(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         peers = policy.parallel = self._shard(policy, device, dtype)
         policy.masters = {name: one for name, one in policy.lm.named_parameters() if one.requires_grad}
-        with peers.whole_head():
+        with peers.whole_head(), ExitStack() as hooks:
+            for layer in _layers(policy.lm).values():
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda one, *_: self._note_freed(one.parameters()))
+                )
             yield
             with torch.no_grad():  # a check may have broken off within a layer, which a whole pass mends
                 policy.features_of(np.zeros(2, dtype=np.int64))
@@ -75,14 +83,21 @@ class Sharded(Placement):
         if weight.dim() and weight not in self._rows and not is_router(module):
             self._rows[weight] = weight.data[self._own(weight)].to(dtype, copy=True)
             weight.data = torch.full((), torch.nan, dtype=dtype).expand(weight.shape)
+            self._note_freed([weight])
+
+    def _note_freed(self, weights: Iterable[Tensor]) -> None:
+        """The heap keeps the gaps between what stays, and they would add up to the whole model."""
+        self._freed += sum(weight.numel() for weight in weights)
+        if self._freed > _WEIGHTS_BETWEEN_TRIMS:
+            self._freed = 0
+            return_freed_memory()
 
     def _own(self, weight: Tensor) -> slice:
         return own_rows(len(weight), self._rank, self._size)
 
     def _shard(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> ShardedPeers:
         lm, body, exchanges = policy.lm, policy.lm.base_model, Exchanges()
-        layers = {n: one for n, one in body.named_modules() if isinstance(one, GradientCheckpointingLayer)}
-        if not layers:
+        if not (layers := _layers(lm)):
             raise InputError(f"{lm.name_or_path} has no layers that can be sharded. Set cluster.learners=1.")
         inner = {module for layer in layers.values() for module in layer.modules()}
         outer: Any = OuterWeights(module for module in lm.modules() if module not in inner)
@@ -97,6 +112,7 @@ class Sharded(Placement):
                 self._fill(weight, device, torch.float32 if weight.requires_grad else dtype)
             fully_shard(module, reshard_after_forward=module is not outer, **options)
             exchanges.watch(module)
+            self._note_freed(module.parameters())
         fully_shard(body, ignored_params=set(outer.parameters()), **options)
         for name, layer in layers.items():
             if layer_of(name) == 0:  # FSDP would fetch the last layer of whichever pass came before
@@ -115,6 +131,11 @@ class Sharded(Placement):
         rows = self._rows.pop(weight) if weight in self._rows else weight.data[own]
         weight.data = torch.empty(weight.shape, dtype=dtype, device=device)
         weight.data[own].copy_(rows)
+
+
+def _layers(lm: Any) -> dict[str, Any]:
+    modules = lm.base_model.named_modules()
+    return {name: one for name, one in modules if isinstance(one, GradientCheckpointingLayer)}
 
 
 def _in_turns(work: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ def test_every_check_passes_on_a_cpu(tmp_path):
     beside_vllm = [report["checks"].pop(name) for name in list(report["checks"]) if name.startswith("vllm")]
     assert [row["status"] for row in beside_vllm] == ["skipped"] * 3
     assert {name: row for name, row in report["checks"].items() if row["status"] != "passed"} == {}
-    assert (done.returncode, report["passed"], len(report["checks"])) == (0, True, 8)
+    assert (done.returncode, report["passed"], len(report["checks"])) == (0, True, 9)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")

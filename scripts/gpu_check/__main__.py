@@ -19,10 +19,11 @@ SECONDS = {
     "trie_against_flat": 80,
     "sampler_against_learner": 50,
     "memory_plan": 60,
+    "sharded_learners": 70,
     "learning": 100,
     "timed_step": 80,
 }
-"""The time limit of each check. Together they stay under nine minutes."""
+"""The time limit of each check. Together they stay under ten minutes."""
 WITH_VLLM = {"vllm_on_one_card": 240, "vllm_with_an_adapter": 240, "vllm_on_another_card": 240}
 """These come on top where it is installed. Most of their time is its start."""
 
@@ -34,7 +35,7 @@ def check(name: str, folder: Path, options: argparse.Namespace) -> dict[str, obj
     bench = checks.Bench.of(ROOT, folder, options.device)
     if name in WITH_VLLM:
         return import_module("beside_vllm").run(name, bench, options.vllm)
-    return getattr(checks, name)(bench)
+    return getattr(checks if hasattr(checks, name) else import_module(name), name)(bench)
 
 
 def keep_to_itself(folder: Path) -> None:

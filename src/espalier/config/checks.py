@@ -21,9 +21,11 @@ def _check_part(config: Config) -> None:
     faults = _of_rewards(config) if config.loss.uses_advantages else _of_imitation(config)
     faults |= _of_team(config) if config.team.roles else {}
     kind, rollout, loss, sampler = config.env_class, config.rollout, config.loss, config.sampler
+    branches = rollout.forks or rollout.restarts
+    faults |= _of_restarts(config) if rollout.restarts else {}
     faults |= {
         f"{kind.__name__} has snapshot() but no restore(), so it cannot fork. Define both or neither": (
-            rollout.forks and kind.snapshot is not Env.snapshot and kind.restore is Env.restore
+            branches and kind.snapshot is not Env.snapshot and kind.restore is Env.restore
         ),
         f"An episode of {kind.__name__} cannot be forked. Remove rollout.fork_turns and rollout.fork_rate": (
             rollout.forks and not kind.forkable
@@ -38,7 +40,7 @@ def _check_part(config: Config) -> None:
             issubclass(kind, AgentFunction) and bool(config.team.roles or rollout.player or rollout.playout)
         ),
         "loss.average=episode needs episodes that share no reply. Use sequence with forks or a team": (
-            loss.average == "episode" and bool(rollout.forks or config.team.roles)
+            loss.average == "episode" and bool(branches or config.team.roles)
         ),
         f"{sampler.name} samples one model. Share one among the roles, or set sampler.name=builtin": (
             not sampler.engine.has_many_models and len(policy_settings(config)) > 1
@@ -101,6 +103,22 @@ def _of_rewards(config: Config) -> dict[str, bool]:
         "rollout.top_k=1 makes every episode of a group the same. Raise it or remove it": rollout.top_k == 1,
         "With rollout.ignore_eos every reply is cut off, and loss.mask_truncated leaves all of them out. "
         "Remove one": rollout.ignore_eos and config.loss.mask_truncated,
+    }
+
+
+def _of_restarts(config: Config) -> dict[str, bool]:
+    rollout, kind = config.rollout, config.env_class
+    key = "rollout.budget_episodes" if rollout.budget_episodes else "rollout.budget_tokens"
+    return {
+        f"A team forks by credit.fanout. Remove {key}": bool(config.team.roles),
+        f"An episode of {kind.__name__} cannot be forked. Remove {key}": not kind.forkable,
+        f"loss.name={config.loss.name} reads no return. Remove {key}": not config.loss.uses_advantages,
+        f"credit.name={config.credit.name} would be biased by where {key} restarts. Set credit.name=state": (
+            not config.credit.reads_restarts
+        ),
+        f"rollout.group_size={rollout.group_size} takes all of rollout.budget_episodes. Raise the budget": (
+            rollout.budget_episodes is not None and rollout.budget_episodes <= rollout.group_size
+        ),
     }
 
 

@@ -14,7 +14,7 @@ _OF_THE_METHOD = (
     *("rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.max_turns", "rollout.fork_turns"),
     *("rollout.fork_rate", "rollout.playout", "rollout.staleness", "eval.data", "eval.fraction"),
     *("eval.every", "eval.metric", "eval.suites", "env.max_problems", "rollout.history"),
-    *("rollout.revisit", "rollout.constrain_tools"),
+    *("rollout.revisit", "rollout.constrain_tools", "rollout.budget_episodes", "rollout.budget_tokens"),
 )
 """The keys that belong to one way of training on one environment, and not to the model or the machine."""
 

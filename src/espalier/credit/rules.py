@@ -73,9 +73,11 @@ class Credit(Settings, ABC):
     """The `rollout.fork_rate` of a single agent, if the config does not say where to fork."""
     reads_playouts: ClassVar[bool] = False
     """Whether it gives credit to the side branches of `rollout.playout`."""
+    reads_restarts: ClassVar[bool] = False
+    """Whether it allows for a budget's restarts having been chosen by how their siblings went."""
 
     name: PluginName = ""
-    """grpo, leave_one_out, fork, c3, magrpo, mappo, gae, or your own class."""
+    """grpo, state, leave_one_out, fork, c3, magrpo, mappo, gae, or your own class."""
 
     @abstractmethod
     def advantages(self, tree: Tree) -> Mapping[str, AnyAdvantage]:
@@ -117,14 +119,16 @@ def against_starts(tree: Tree, baseline: Baseline) -> dict[str, float]:
     """Each decision's value, less the mean of the other starts, or the mean of those and itself.
 
     It stands in for its own start, or else the baseline would lean on it less the more it was forked.
+    A restart is set against the starts, and is in no baseline.
     """
     value = values(tree)
-    starts = [value[root.id] for root in tree.children(None) if root.id in value]
+    starts = [value[root.id] for root in tree.branches(None) if root.id in value]
     if len(starts) < 2 or not spread(tree.returns):
         return dict.fromkeys(value, 0.0)
     total, count, start_of = fsum(starts), len(starts), dict[str | None, float]()
     for decision in (d for d in tree.decisions if d.id in value):
-        start_of[decision.id] = start_of.get(decision.parent, value[decision.id])
+        own_start = start_of.get(decision.parent, value[decision.id])
+        start_of[decision.id] = total / count if decision.is_restart else own_start
     if baseline == "full_mean":
         return {id: own - (total + (own - start_of[id])) / count for id, own in value.items()}
     return {id: own - (total - start_of[id]) / (count - 1) for id, own in value.items()}
@@ -132,6 +136,8 @@ def against_starts(tree: Tree, baseline: Baseline) -> dict[str, float]:
 
 class Grpo(Credit):
     """A decision's return, against the mean of the group."""
+
+    reads_restarts: ClassVar[bool] = True
 
     scale: bool = True
     """Divide by the standard deviation of the group's returns."""
@@ -148,6 +154,8 @@ class Grpo(Credit):
 
 class LeaveOneOut(Credit):
     """A decision's return, against the mean of the group's other starts."""
+
+    reads_restarts: ClassVar[bool] = True
 
     def needs_several_starts(self, forks: bool) -> bool:
         return True
@@ -209,6 +217,7 @@ def _sibling_baselines(siblings: Sequence[Decision], value: dict[str, float]) ->
 
 BUILTIN_CREDIT = {
     "grpo": f"{__name__}:Grpo",
+    "state": "espalier.credit.state:State",
     "leave_one_out": f"{__name__}:LeaveOneOut",
     "fork": f"{__name__}:Fork",
     "c3": "espalier.credit.teams:C3",

@@ -19,16 +19,19 @@ def values(tree: Tree, without: str | None = None) -> dict[str, float]:
         if episode.parts is not None
     }
     for decision in reversed(tree.decisions):
-        if scored := [found[child.id] for child in tree.children(decision) if child.id in found]:
+        if scored := [found[child.id] for child in tree.branches(decision) if child.id in found]:
             found[decision.id] = fmean(scored)
     return found
 
 
 def reach(tree: Tree) -> dict[str, float]:
-    """The share of its start that goes through each decision. The scored siblings of a fork split theirs."""
-    scored, found = values(tree), {root.id: 1.0 for root in tree.children(None)}
+    """The share of its start that goes through each decision. The scored siblings of a fork split theirs.
+
+    A restart counts as a start. Were it to split a share, its being chosen would bias its siblings' weight.
+    """
+    scored, found = values(tree), {d.id: 1.0 for d in tree.decisions if d.parent is None or d.is_restart}
     for parent in tree.decisions:
-        if played := [child.id for child in tree.children(parent) if not child.is_playout]:
+        if played := [child.id for child in tree.branches(parent)]:
             branches = sum(id in scored for id in played) or len(played)
             found |= dict.fromkeys(played, found[parent.id] / branches)
     return found

@@ -70,6 +70,8 @@ class Observation:
     """The messages are the whole prompt, and no earlier turn is shown with them."""
     is_opponents: bool = False
     """The model replies as its own opponent. That is not trained, as the rewards are the other side's."""
+    state: Any = None
+    """Any JSON-like key that is equal where the game stands the same. By default, what the agent is shown."""
 
     @property
     def chat(self) -> list[Message]:

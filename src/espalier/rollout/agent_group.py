@@ -11,7 +11,7 @@ from espalier.rollout.agent import Agent, Memory
 from espalier.rollout.context import RolloutContext
 from espalier.rollout.env_session import EnvState, record_outcome
 from espalier.rollout.failures import fail
-from espalier.rollout.group import Branch, Group, fork_names
+from espalier.rollout.group import Branch, Group, fork_names, shown_state
 from espalier.rollout.replay import Given
 from espalier.trace.record import Decision
 
@@ -63,6 +63,7 @@ class AgentBranch(Branch):
         )
         self.decisions.append(decision := self.group.new_decision(self.name, before))
         decision.context, decision.messages = self._context, observation.chat
+        decision.state = observation.state or shown_state(decision, observation.prefill)
         decision.extends = before if self._context.parent else None
         if (tools := self._next_memory.tools) and decision.extends is None:
             decision.notes = {"tools": list(tools)}
@@ -110,7 +111,7 @@ class AgentBranch(Branch):
 
 class AgentGroup(Group[AgentBranch]):
     def __init__(self, shared: RolloutContext, agent: Agent, problem: Problem, index: int) -> None:
-        super().__init__(shared, problem, index, agent.settings.group_size)
+        super().__init__(shared, problem, index, agent.settings.group_size, agent.settings)
         self.agent = agent
 
     def start(self, name: str) -> AgentBranch:

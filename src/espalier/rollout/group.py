@@ -11,19 +11,22 @@ from typing import Generic, Self, TypeVar
 
 from espalier.base.calls import Failure
 from espalier.base.errors import InputError
+from espalier.base.keys import identity
 from espalier.envs.protocol import Problem
 from espalier.rollout.context import RolloutContext
 from espalier.rollout.episode_cache import EpisodeCache
 from espalier.rollout.failures import rank_failures_last
 from espalier.rollout.replay import ForkPoint, Given
+from espalier.rollout.restarts import Budget
 from espalier.rollout.settings import RolloutSettings
-from espalier.trace.record import Decision, Tree
+from espalier.trace.record import RESTART, Decision, Tree
 from espalier.trace.tokens import Tokens
 
 
 class Branch(ABC):
     """An episode from its start, or from the fork at which it left another."""
 
+    name: str
     decisions: list[Decision]
     """Those that it has made itself."""
 
@@ -60,14 +63,31 @@ def fork_names(settings: RolloutSettings, name: str, turn: int, depth: int, seed
     return [f"{name}-t{turn}b{n}" for n in range(1, settings.fork_size + bool(settings.playout))]
 
 
+def shown_state(decision: Decision, prefill: str = "") -> str:
+    """A key for what was new to the agent. Instructions are left out, as only the first turn has them."""
+    shown = [m.get("content") for m in decision.messages if m["role"] not in ("system", "assistant")]
+    return identity([decision.role, shown, prefill]) if shown or prefill else ""
+
+
 B = TypeVar("B", bound=Branch)
 
 
 class Group(ABC, Generic[B]):
     """The episodes of one problem. `index` is its place in the batch."""
 
-    def __init__(self, shared: RolloutContext, problem: Problem, index: int, starts: int) -> None:
+    def __init__(
+        self,
+        shared: RolloutContext,
+        problem: Problem,
+        index: int,
+        starts: int,
+        settings: RolloutSettings | None = None,
+    ) -> None:
+        """A group that is given the `settings` spends their budget on restarts."""
         self.shared, self.problem, self.index, self._starts = shared, problem, index, starts
+        self._budget = Budget(settings) if settings and settings.restarts else None
+        self._waiting: dict[Decision, B] = {}
+        """For each decision, a branch that stands where it was made, in case it is to be restarted."""
         self.openings: dict[tuple[int, ...], Tokens] = {}
         """Equal first prompts are stored once."""
 
@@ -102,7 +122,8 @@ class Group(ABC, Generic[B]):
             ) from None
         finally:
             await trunk.close()
-        return await self._play_all(siblings, Given(stored, typed=point.typed), before)
+        new = await self._play_all(siblings, Given(stored, typed=point.typed))
+        return rank_failures_last(Tree([*before, *new]))
 
     def new_decision(self, name: str, parent: Decision | None) -> Decision:
         turn = parent.turn + 1 if parent else 1
@@ -110,10 +131,18 @@ class Group(ABC, Generic[B]):
         return Decision(id=id, parent=parent_id, group=self.index, problem=self.problem.id, turn=turn)
 
     async def _play_starts(self) -> Tree:
-        return await self._play_all([self.start(str(number)) for number in range(self._starts)], Given())
+        decisions = await self._play_all([self.start(str(number)) for number in range(self._starts)], Given())
+        tree = rank_failures_last(Tree(decisions))
+        while self._budget and (chosen := self._budget.next_round(tree, self._waiting)):
+            restarts = [self._waiting.pop(decision) for decision in chosen]
+            decisions += await self._play_all(restarts, Given())
+            for first in (decision for branch in restarts for decision in branch.decisions[:1]):
+                first.notes = {**first.notes, RESTART: True}
+            tree = rank_failures_last(Tree(decisions))
+        return tree
 
-    async def _play_all(self, firsts: Sequence[B], given: Given, before: Sequence[Decision] = ()) -> Tree:
-        """The order of the tree's decisions does not depend on which episode ended first."""
+    async def _play_all(self, firsts: Sequence[B], given: Given) -> list[Decision]:
+        """Their order does not depend on which episode ended first."""
 
         async def in_its_turn(branch: B) -> list[B]:
             async with self.shared.concurrency:
@@ -121,7 +150,10 @@ class Group(ABC, Generic[B]):
 
         branches = [branch for family in await asyncio.gather(*map(in_its_turn, firsts)) for branch in family]
         await self.score(branches)
-        return rank_failures_last(Tree([*before, *(d for branch in branches for d in branch.decisions)]))
+        decisions = [decision for branch in branches for decision in branch.decisions]
+        for decision in decisions:
+            decision.state = decision.state or shown_state(decision)
+        return decisions
 
     async def _play(self, branch: B, given: Given) -> list[B]:
         """The branch, then all that forked from it, the latest first, to keep shared prefixes together."""
@@ -132,8 +164,11 @@ class Group(ABC, Generic[B]):
                     forks[:0] = [
                         asyncio.create_task(self._play(one, Given())) for one in await branch.fork(names)
                     ]
+                spare = await branch.fork([f"{branch.name}-r{len(branch.decisions)}"]) if self._budget else []
                 await branch.take_turn(given)
                 given = Given()
+                if spare and branch.decisions and not branch.decisions[-1].untrained:
+                    self._waiting[branch.decisions[-1]] = spare[0]
         except Failure as failure:
             branch.fail(failure)
         finally:

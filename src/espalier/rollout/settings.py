@@ -43,6 +43,10 @@ class RolloutSettings(Settings):
     """The siblings at a fork."""
     fork_depth: Positive = 1
     """At 1, a new branch plays to its end without forking. At 2, its branches do."""
+    budget_episodes: Positive | None = None
+    """After a problem's starts, restart from the states most in doubt, up to this many episodes in all."""
+    budget_tokens: Positive | None = None
+    """The same, up to about this many tokens for a problem. A shared prefix counts once."""
     playout: str | None = None
     """A scripted player. A fork's siblings are then side branches of one reply, which it finishes."""
     constrain_tools: Literal["off", "required", "all"] = "off"
@@ -72,3 +76,11 @@ class RolloutSettings(Settings):
     @property
     def forks(self) -> bool:
         return bool(self.fork_turns or self.fork_rate)
+
+    @property
+    def restarts(self) -> bool:
+        return bool(self.budget_episodes or self.budget_tokens)
+
+
+NO_FORKS = {"fork_turns": (), "fork_rate": 0, "budget_episodes": None, "budget_tokens": None}
+"""The settings under which each start is one episode."""

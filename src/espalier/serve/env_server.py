@@ -54,6 +54,7 @@ class EspalierObservation(openenv.Observation):  # type: ignore[misc]
     fields: dict[str, Any] = {}  # noqa: RUF012
     is_whole: bool = False
     is_opponents: bool = False
+    state: str | None = None
     rewards: dict[str, float] | None = None
     """The parts of this turn's reward. None is unscored."""
     success: bool | None = None

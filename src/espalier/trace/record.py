@@ -13,6 +13,8 @@ from espalier.trace.tokens import Tokens
 
 FEEDBACK = "feedback"
 """The note that holds an outcome's feedback."""
+RESTART = "restart"
+"""The note on the first decision of a restart."""
 
 
 class Sizes(NamedTuple):
@@ -38,6 +40,8 @@ class Decision:
     """In a mix, the name of the problem's part."""
     turn: int = 0
     role: str = "agent"
+    state: str = ""
+    """Equal for decisions that met the same state: a hash of `Observation.state`, or of what was shown."""
     context: Tokens = field(default_factory=Tokens)
     """The exact ids that the policy saw."""
     tokens: Sequence[int] = ()
@@ -83,6 +87,11 @@ class Decision:
         return self.ending == "playout"
 
     @property
+    def is_restart(self) -> bool:
+        """It was drawn because of how other episodes went, so it takes no share from its siblings."""
+        return RESTART in self.notes
+
+    @property
     def sizes(self) -> Sizes:
         """On a cluster, these are known without fetching the tokens."""
         return Sizes(len(self.context), len(self.tokens), len(self.drawn))
@@ -101,7 +110,7 @@ class Episode:
 
     decisions: Sequence[Decision]
     weight: float = 1.0
-    """Its share of the start that it came from. Without it, means would favour episodes that fork often."""
+    """Its share of its start, or 0 after a restart. Without it, means would favour what is forked often."""
 
     @cached_property
     def parts(self) -> dict[str, float] | None:
@@ -160,6 +169,10 @@ class Tree:
         """The decisions that follow one. Those of None are the roots."""
         return self._children.get(None if decision is None else decision.id, ())
 
+    def branches(self, decision: Decision | None) -> list[Decision]:
+        """The children that split its share, which playouts and restarts do not."""
+        return [child for child in self.children(decision) if not (child.is_playout or child.is_restart)]
+
     @cached_property
     def episodes(self) -> list[Episode]:
         """Those that the policy played to their end."""
@@ -179,5 +192,6 @@ class Tree:
 
     def _episode(self, leaf: Decision) -> Episode:
         path = self.path_to(leaf)
-        branches = (sum(not child.is_playout for child in self.children(decision)) for decision in path[:-1])
-        return Episode(path, 1 / prod(max(1, count) for count in branches))
+        if any(decision.is_restart for decision in path):
+            return Episode(path, 0.0)
+        return Episode(path, 1 / prod(max(1, len(self.branches(decision))) for decision in path[:-1]))

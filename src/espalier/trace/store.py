@@ -17,7 +17,7 @@ from espalier.trace.record import Decision, Tree
 from espalier.trace.tokens import Tokens
 
 _LARGE_SET = 64
-_OPTIONAL = ("untrained", "notes", "part")
+_OPTIONAL = ("untrained", "notes", "part", "state")
 _IDS = pa.list_(pa.int32())
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _PLAIN = {
@@ -28,6 +28,7 @@ _PLAIN = {
     "part": pa.string(),
     "turn": pa.int32(),
     "role": pa.string(),
+    "state": pa.string(),
     "policy": pa.string(),
     "text": pa.string(),
     "tokens": _IDS,

@@ -51,7 +51,9 @@ def rollout_metrics(trees: Sequence[Tree]) -> dict[str, Any]:
 
 
 def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
-    episodes = [episode for tree in trees for episode in tree.episodes]
+    """Restarts begin where the outcome was in doubt, so they are counted, and left out of the means."""
+    played = [episode for tree in trees for episode in tree.episodes]
+    episodes = [episode for episode in played if episode.weight]
     scored = [episode for episode in episodes if episode.parts is not None]
     replies = [decision for tree in trees for decision in tree.decisions if decision.sizes.tokens]
     spreads = [signal(tree) for tree in trees if tree.returns]
@@ -66,20 +68,22 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
         "group_std": _mean(spreads),
         "groups/zero_variance": spreads.count(0.0),
         "completed": _over(episodes, lambda episode: episode.last.ending in ("done", "agent_completed")),
-        "episodes": len(episodes),
-        "unscored": len(episodes) - len(scored),
-        "failed": sum(episode.last.error is not None for episode in scored),
+        "episodes": len(played),
+        "unscored": sum(episode.parts is None for episode in played),
+        "failed": sum(episode.last.error is not None for episode in played if episode.parts is not None),
         "turns": _over(episodes, lambda episode: len(episode.decisions)),
         "reply_tokens": _mean([decision.sizes.tokens for decision in replies]),
         "truncated": _mean([decision.truncated for decision in replies]),
     }
+    if restarts := len(played) - len(episodes):
+        row["restarts"] = restarts
     if dropped := dropped_forks(trees):
         row["forks_dropped"] = len(dropped)
     for name in sorted({name for episode in scored for name in episode.parts or ()}):
         row[f"reward/{name}"] = fmean(
             [(e.parts or {}).get(name, 0.0) for e in scored], [e.weight for e in scored]
         )
-    endings = Counter(episode.last.ending for episode in episodes if episode.last.ending != "done")
+    endings = Counter(episode.last.ending for episode in played if episode.last.ending != "done")
     return row | _env_metrics(episodes) | {f"ended/{cause}": count for cause, count in endings.items()}
 
 

@@ -24,6 +24,7 @@ from espalier.rollout.episode_cache import NO_CACHE, EpisodeCache
 from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.functions.mishaps import Mishaps
 from espalier.rollout.replay import ForkPoint
+from espalier.rollout.settings import NO_FORKS
 from espalier.rollout.team import Team, role_view
 from espalier.trace.record import Tree
 from espalier.workers.rollout_worker import GroupRequest, RolloutPlan, RolloutWorker
@@ -86,7 +87,7 @@ class Rollouts:
         wanted = self._config.eval.model_copy(update=changes)
         if wanted.metric == "loss" and not player:
             return self.play(self._demonstration(), problems, ("eval", wanted.seed), "Scoring", step)
-        updates = {"group_size": wanted.samples, "fork_turns": (), "fork_rate": 0, "player": player}
+        updates = {"group_size": wanted.samples, **NO_FORKS, "player": player}
         if wanted.temperature is not None:
             updates["temperature"] = wanted.temperature
         plan = RolloutPlan(self._config.rollout.model_copy(update=updates), has_model=not player)
@@ -94,7 +95,7 @@ class Rollouts:
 
     def fork(self, problem: Problem, point: ForkPoint, key: Sequence[object], done: int) -> Tree:
         """The new episodes fork no further. `done` is the number of steps so far."""
-        plain = {"fork_turns": (), "fork_rate": 0, "playout": None, "player": None}
+        plain = {**NO_FORKS, "playout": None, "player": None}
         plan = RolloutPlan(self._config.rollout.model_copy(update=plain))
         so_far = Progress(done, self._config.run.steps)
         request = GroupRequest(plan, problem, point.path[0].group, key, so_far, fork=point)
@@ -165,9 +166,7 @@ class Rollouts:
             raise InputError(
                 "eval.metric=loss needs replies to score. Set rollout.player, or eval.metric=reward."
             )
-        return RolloutPlan(
-            self._config.rollout.model_copy(update={"group_size": 1, "fork_turns": (), "fork_rate": 0})
-        )
+        return RolloutPlan(self._config.rollout.model_copy(update={"group_size": 1, **NO_FORKS}))
 
 
 def score_parts(

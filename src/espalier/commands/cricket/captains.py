@@ -19,14 +19,14 @@ from espalier.envs.cricket.settings import CricketSettings
 from espalier.envs.protocol import Observation, Reply
 from espalier.rollout.agent import Agent, Memory, as_reply
 from espalier.rollout.event_loop import EventLoop
-from espalier.rollout.settings import RolloutSettings
+from espalier.rollout.settings import NO_FORKS, RolloutSettings
 from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
 
 _FOR_A_BARE_MODEL = {"env.name": "cricket", "rollout": {"history": "state", "constrain_tools": "required"}}
 _HUGGING_FACE = (".huggingface.co", ".endpoints.huggingface.cloud")
 _ONE_WHOLE_MATCH = RolloutSettings(group_size=1, max_turns=2**31).model_dump(
-    include={"group_size", "max_turns", "fork_turns", "fork_rate", "player", "playout"}
+    include={"group_size", "max_turns", "player", "playout", *NO_FORKS}
 )
 
 

@@ -44,6 +44,7 @@ class Sokoban(Env):
                 {"role": "user", "content": self._turn_message()},
             ],
             prefill=text_protocol.opening_tag(self.settings),
+            state=self._state,
         )
 
     def step(self, reply: Reply) -> Outcome:
@@ -70,9 +71,8 @@ class Sokoban(Env):
         if not free_text:
             return Outcome(parts, self._choice_observation(), metrics=metrics)
         message = text_protocol.feedback(parts["game"], executed=executed) + self._turn_message()
-        return Outcome(
-            parts, Observation(message, prefill=text_protocol.opening_tag(settings)), metrics=metrics
-        )
+        seen = Observation(message, prefill=text_protocol.opening_tag(settings), state=self._state)
+        return Outcome(parts, seen, metrics=metrics)
 
     def cut_short(self) -> Outcome | None:
         return Outcome({"game": charge}, success=False) if (charge := self._unplayed()) else None

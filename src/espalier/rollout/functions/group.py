@@ -48,7 +48,7 @@ class FunctionBranch(Branch):
         return fork_names(self.group.agent.settings, self.name, call.turn, self.depth, seed)
 
     async def fork(self, names: Sequence[str]) -> list[Self]:
-        path, call = [*self.before, *self.decisions], self._ahead[0] if self._ahead else None
+        path, call = [*self.before, *self.decisions], self._ahead[0] if self._ahead else self.forked_at
         return [replace(self, name=name, before=path, forked_at=call, depth=self.depth + 1) for name in names]
 
     async def take_turn(self, given: Given) -> None:
@@ -139,7 +139,7 @@ class FunctionBranch(Branch):
 
 class FunctionGroup(Group[FunctionBranch]):
     def __init__(self, shared: RolloutContext, agent: Agent, problem: Problem, index: int) -> None:
-        super().__init__(shared, problem, index, agent.settings.group_size)
+        super().__init__(shared, problem, index, agent.settings.group_size, agent.settings)
         if agent.settings.player is not None:
             raise InputError("An agent function has no scripted players. Let a model play it.")
         self.agent = agent
@@ -150,7 +150,8 @@ class FunctionGroup(Group[FunctionBranch]):
     async def score(self, branches: Sequence[FunctionBranch]) -> None:
         """Each dropped fork is noted on a decision that would have been its sibling."""
         dropped = [(branch.forked_at, branch.why_dropped) for branch in branches if branch.why_dropped]
-        if not (firsts := [branch.decisions[0] for branch in branches if branch.decisions]):
+        firsts = [branch.decisions[0] for branch in branches if branch.decisions]
+        if not (firsts or all(forked_at for forked_at, _ in dropped)):
             raise NoForkMatched([why for _, why in dropped])
         for forked_at, why in dropped:
             note_dropped(forked_at or firsts[0], [why])

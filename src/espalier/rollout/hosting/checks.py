@@ -6,6 +6,7 @@ from typing import Any
 
 from espalier.base.calls import Failure
 from espalier.base.errors import valid_text
+from espalier.base.keys import identity
 from espalier.envs.protocol import Observation, Outcome
 
 LARGEST_REWARD = 1e12
@@ -90,7 +91,15 @@ def _observation(seen: object, name: str) -> Observation:
         seen.fields,
         bool(seen.is_whole),
         bool(seen.is_opponents),
+        None if seen.state is None else _key(seen.state, name),
     )
+
+
+def _key(state: Any, name: str) -> str:
+    try:
+        return identity(state)
+    except (TypeError, ValueError):
+        raise _wrong_type(name, state, "a JSON-like state, with only strings as keys") from None
 
 
 def _plain(value: Any) -> Any:

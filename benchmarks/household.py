@@ -4,11 +4,13 @@ The agent must find a thing, treat it at the right place, and put it away. It wr
 the whole history, and earns 1 only if all is done in time. The environment gives no key for its state.
 """
 
+import json
 from random import Random
 from typing import Literal
 
 import espalier
 from espalier.chat.tool_calls import ToolCall, render_tool_call
+from espalier.envs.tool_env import tools_of
 
 THINGS = ["apple", "bowl", "cup", "egg", "fork", "jar", "pan", "plate", "potato", "spoon", "tomato", "tray"]
 STORES = ["shelf", "table", "drawer", "basket"]
@@ -75,7 +77,7 @@ class Household(espalier.ToolEnv):
             return None
         is_right = player == "clumsy" and rng.random() < 0.5
         name = self._right_call() if is_right else rng.choice([*PLACES, "take", "use", "put"])
-        return render_tool_call(ToolCall("go", {"place": name}) if name in PLACES else ToolCall(name, {}))
+        return _call(name)
 
     def _right_call(self):
         if self.lies_at:
@@ -96,3 +98,14 @@ class Household(espalier.ToolEnv):
         if is_done or self.calls == CALLS:
             return espalier.Outcome(float(is_done), success=is_done)
         return self._sight()
+
+
+def _call(name):
+    return render_tool_call(ToolCall("go", {"place": name}) if name in PLACES else ToolCall(name, {}))
+
+
+def texts():
+    """With every word of the task, for a tokenizer."""
+    schemas = [json.dumps(tool.schema, separators=(",", ":")) for tool in tools_of(Household).values()]
+    words = " ".join(["Put a Look on the At, plain in hand.", *THINGS, *PLACES, *TREATMENTS])
+    return [words, "At", *schemas, *map(_call, [*PLACES, "take", "use", "put"])]

@@ -72,12 +72,9 @@ class Household(espalier.ToolEnv):
         self.place, self.lies_at, self.quality, self.calls = snapshot
 
     def scripted(self, player, observation, rng):
-        """`clumsy` makes the right call half of the time, and otherwise any."""
-        if player not in ("random", "clumsy"):
-            return None
-        is_right = player == "clumsy" and rng.random() < 0.5
-        name = self._right_call() if is_right else rng.choice([*PLACES, "take", "use", "put"])
-        return _call(name)
+        if player == "expert":
+            return _call(self._right_call())
+        return _call(rng.choice([*PLACES, "take", "use", "put"])) if player == "random" else None
 
     def _right_call(self):
         if self.lies_at:
@@ -104,8 +101,11 @@ def _call(name):
     return render_tool_call(ToolCall("go", {"place": name}) if name in PLACES else ToolCall(name, {}))
 
 
-def texts():
-    """With every word of the task, for a tokenizer."""
-    schemas = [json.dumps(tool.schema, separators=(",", ":")) for tool in tools_of(Household).values()]
-    words = " ".join(["Put a Look on the At, plain in hand.", *THINGS, *PLACES, *TREATMENTS])
-    return [words, "At", *schemas, *map(_call, [*PLACES, "take", "use", "put"])]
+WORDS = " ".join(["Put a Look on the At, plain in hand.", *THINGS, *PLACES, *TREATMENTS])
+TEXTS = [WORDS, "At", *map(_call, [*PLACES, "take", "use", "put"])]
+PHRASES = [
+    *('<tool_call>\n{"name": "', '", "arguments": {"place": "', '"}}\n</tool_call>'),
+    '", "arguments": {}}\n</tool_call>',
+    *(json.dumps(tool.schema["function"], separators=(",", ":")) for tool in tools_of(Household).values()),
+]
+"""What never varies is one token each, which leaves a call with four or six."""

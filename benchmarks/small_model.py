@@ -15,8 +15,15 @@ _WORDS = r"\s?</?\w+>| ?\w+| ?[^\w\s](?:[^\w\s<]| (?=[\"{]))*|\s"
 """A tag, a word, or a run of punctuation, which in JSON takes in the spaces between."""
 
 
-def small_model(folder: Path, texts: Iterable[str], seed: int = 0, layers: int = 2, width: int = 64) -> str:
-    """Writes it to the folder. Each word of the `texts` is one token, and any other is spelt out."""
+def small_model(
+    folder: Path,
+    texts: Iterable[str],
+    seed: int = 0,
+    layers: int = 2,
+    width: int = 64,
+    phrases: Iterable[str] = (),
+) -> str:
+    """Writes it to the folder. Each word of the `texts` is one token, as is each of the `phrases`."""
     words = Tokenizer(models.BPE())
     words.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(Regex(_WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
@@ -28,6 +35,7 @@ def small_model(folder: Path, texts: Iterable[str], seed: int = 0, layers: int =
         show_progress=False,
     )
     words.train_from_iterator([*texts, "system\nuser\nassistant\ntool"], trainer)
+    words.add_tokens(list(phrases))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|im_end|>", chat_template=_CHATML)
     tokenizer.save_pretrained(folder)
     config = LlamaConfig(

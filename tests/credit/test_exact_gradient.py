@@ -7,14 +7,18 @@ from collections import Counter
 from functools import cache
 from itertools import product
 from math import prod, sqrt
+from statistics import fmean
 
 import pytest
 
 from espalier import Decision, Tree
 from espalier.credit.gae import Gae
+from espalier.credit.graph import action_values
 from espalier.credit.rules import Fork, Grpo, LeaveOneOut, signal
 from espalier.credit.shares import shares
 from espalier.credit.teams import C3, Magrpo
+from espalier.rollout.restarts import most_in_doubt
+from espalier.trace.record import RESTART
 
 from support.trees import group
 
@@ -68,7 +72,8 @@ def families(history, count, forks):
 def decisions(family, parent=None):
     for number, (path, later) in enumerate(family):
         id = f"{parent}.{number}"
-        yield Decision(id=id, parent=parent, text=path, rewards={"reward": REWARDS[path]})
+        place = {"id": id, "parent": parent, "turn": len(path), "state": f"at {path[:-1]}"}
+        yield Decision(**place, text=path, rewards={"reward": REWARDS[path]})
         yield from decisions(later, id)
 
 
@@ -139,6 +144,55 @@ def test_probes_give_the_gradient_of_their_turn_whatever_their_number(count):
         assert sum(share[d.id] for d in siblings) == pytest.approx(1)
         mean += p * sum(share[d.id] * credit[d.id] * score(d.text) for d in siblings)
     assert visits("b") * mean == pytest.approx(TRUE["b"])
+
+
+@cache
+def restarted_trees(notes):
+    """Three starts, and then a restart from the state that they leave most in doubt."""
+    trees = []
+    for p, family in families("", 3, {}):
+        starts = Tree(decisions(family))
+        chosen = most_in_doubt(starts, starts.decisions)[0]
+        for q, again in families(chosen.text[:-1], 1, {}):
+            first, *later = decisions(again, "again")
+            first.parent, first.notes = chosen.parent, dict.fromkeys(notes, True)
+            trees.append((p * q, Tree([*starts.decisions, first, *later])))
+    return trees
+
+
+def bias(advantages, trees, uncounted=0):
+    """For each state, the mean estimate over what its visits should add up to, less 1."""
+    found, weight = Counter(), Counter()
+    for p, tree in trees:
+        credit, share = advantages(tree), shares(tree)
+        for d in tree.decisions:
+            found[d.text[:-1]] += p * share[d.id] * credit[d.id] * score(d.text)
+            weight[d.text[:-1]] += p * share[d.id]
+        for history in {d.text[:-1] for d in tree.decisions}:
+            weight[history] -= p * uncounted
+    return {h: found[h] / (weight[h] * TRUE[h] / visits(h)) - 1 for h in TRUE}
+
+
+def test_a_restart_that_split_a_share_as_forks_do_would_bias_the_gradient():
+    assert min(bias(LeaveOneOut().advantages, restarted_trees(())).values()) == pytest.approx(
+        -0.068, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("rule", "expected"), [(LeaveOneOut(), 0), (Grpo(scale=False), -1 / 3)])
+def test_restarts_make_a_state_count_more_and_do_not_bias_its_gradient(rule, expected):
+    assert bias(rule.advantages, restarted_trees((RESTART,))) == pytest.approx(dict.fromkeys(TRUE, expected))
+
+
+def state_term(tree):
+    return {d.id: own - fmean(met.values()) for met in action_values(tree, 1) for d, own in met.items()}
+
+
+def test_the_term_of_the_state_is_exact_without_restarts_and_near_it_with_them():
+    """Of the visits to a state, one goes into its baseline."""
+    plain = [(p, Tree(decisions(family))) for p, family in families("", 3, {})]
+    assert bias(state_term, plain, uncounted=1) == pytest.approx(dict.fromkeys(TRUE, 0))
+    assert max(map(abs, bias(state_term, restarted_trees((RESTART,)), uncounted=1).values())) < 0.06
 
 
 def tree_of(parents, returns, probes=()):

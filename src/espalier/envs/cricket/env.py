@@ -146,7 +146,10 @@ class Cricket(Env):
     def _observe(self, role: str) -> Observation:
         game = self.game
         if self.settings.protocol == "choice":
-            return Observation(views.as_words(game.match), choices=replies.words(game.match))
+            match = game.match
+            # Episodes that agree in these meet the same luck. With the score in it, few states would repeat.
+            state = match.innings and [len(match.innings), match.now.side, match.now.balls, match.now.wickets]
+            return Observation(views.as_words(match), choices=replies.words(match), state=state)
         shown = views.fields(game)
         message = {"role": role, "content": views.as_text(shown, game.told)}
         return Observation([message], legal_tools=shown["legal_tools"], fields=shown)

@@ -1,0 +1,67 @@
+"""The table and the figure of `credit.py`. Results map a task and a method to its settings and its curves."""
+
+from statistics import fmean
+
+import numpy as np
+from equal_tokens import in_points
+
+from espalier.evaluate.statistics import mean_interval
+
+TITLES = {
+    "sokoban": "Sokoban, small model",
+    "errands": "Errands by tool calls, small model",
+    "cricket": "Cricket, SmolLM2-135M",
+}
+LINES = {
+    "grpo": ("GRPO", "#555555", "s"),
+    "fork": ("fork", "#e69f00", "^"),
+    "state": ("state", "#0072b2", "o"),
+    "restarts": ("state with restarts", "#009e73", "D"),
+}
+
+
+def table(results):
+    rows = [
+        ["Task", "Method", "Score", "Less GRPO's", "Tokens to GRPO's score", "Environment steps", "Tuned to"]
+    ]
+    rows.append(["-"] * len(rows[0]))
+    for task, methods in results.items():
+        theirs = [curve[-1].score for curve in methods["grpo"][1]] if "grpo" in methods else None
+        for method, (tuned, curves) in methods.items():
+            own, lead, share = [curve[-1].score for curve in curves], "", ""
+            if theirs and method != "grpo":
+                lead = in_points([a - b for a, b in zip(own, theirs, strict=True)], "+")
+                share = _share_to_reach(fmean(theirs), curves)
+            turns = f"{fmean(curve[-1].turns for curve in curves):,.0f}"
+            settings = "{rate:g}, {entropy:g}, {shape[0]} x {shape[1]}".format(**tuned)
+            rows.append([task, LINES[method][0], in_points(own), lead, share, turns, settings])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _share_to_reach(score, curves):
+    """Of the budget, at the first point of the mean curve that is as good."""
+    means = np.mean([[point.score for point in curve] for curve in curves], axis=0)
+    return next((f"{(n + 1) / len(means):.0%}" for n, mean in enumerate(means) if mean >= score), "never")
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.7 * len(results), 3.3), layout="constrained")
+    for axes, (task, methods) in zip(
+        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+    ):
+        for method, (_, curves) in methods.items():
+            name, colour, marker = LINES[method]
+            points = list(zip(*curves, strict=True))
+            tokens = [fmean(point.tokens for point in seeds) / 1000 for seeds in points]
+            scores = [[100 * point.score for point in seeds] for seeds in points]
+            axes.plot(tokens, list(map(fmean, scores)), color=colour, marker=marker, markersize=4, label=name)
+            axes.fill_between(
+                tokens, *zip(*map(mean_interval, scores), strict=True), color=colour, alpha=0.12, lw=0
+            )
+        axes.set(title=TITLES[task], xlabel="Thousands of tokens computed", xlim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("Held-out success, %")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(path, dpi=130)

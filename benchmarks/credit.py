@@ -46,25 +46,29 @@ def sokoban(out):
     words = "Walls up down left right none. Box here. Target Move"
     model = _once(out / "sokoban-model", lambda folder: small_model(folder, [words]))
     config = {"model.name": model, "env.name": "sokoban", "env.view": "relative", "env.reward": "sparse"}
-    search = {"rate": [2e-3, 4e-3, 1e-3], "entropy": [0.1, 0.03], "shape": [(4, 16), (4, 32), (8, 8)]}
+    search = {"rate": [2e-3, 1e-3], "entropy": [0.1, 0.03], "shape": [(4, 16), (2, 16)]}
     return Task(config | CHOICES | {"eval.episodes": 512}, 100_000, search)
 
 
 def errands(out):
-    """A hundred steps on an expert's episodes stand in for pretraining."""
+    """In place of pretraining, the model learns the task from an expert, and then a hasty player's habits."""
     config = {"env.name": f"{household.__file__}:Household", "rollout.max_tokens": 8}
     config |= {"rollout.max_turns": household.CALLS, "optim.micro_batch_tokens": 4096, "eval.episodes": 256}
 
     def warm_up(folder):
-        blank = small_model(out / "errands-blank", household.TEXTS, phrases=household.PHRASES)
-        imitation = {"loss.name": "supervised", "rollout.player": "expert", "rollout.group_size": 1}
-        with espalier.Trainer(config | imitation | {"model.name": blank, "optim.lr": 3e-3}) as trainer:
-            for _ in range(100):
-                trainer.update(trainer.advantages(trainer.rollout()))
-            trainer.save(folder)
+        model = small_model(out / "errands-blank", household.TEXTS, phrases=household.PHRASES)
+        for player, steps, rate, saved in (
+            ("expert", 250, 3e-3, out / "errands-expert"),
+            ("hasty", 80, 1e-3, folder),
+        ):
+            imitation = {"loss.name": "supervised", "rollout.player": player, "rollout.group_size": 1}
+            with espalier.Trainer(config | imitation | {"model.name": model, "optim.lr": rate}) as trainer:
+                for _ in range(steps):
+                    trainer.update(trainer.advantages(trainer.rollout()))
+                trainer.save(model := str(saved))
 
-    search = {"rate": [1e-3, 2e-3, 5e-4], "entropy": [0.0, 0.02], "shape": [(4, 8), (2, 16), (8, 4)]}
-    return Task(config | {"model.name": _once(out / "errands-model", warm_up)}, 200_000, search)
+    search = {"rate": [5e-4, 1e-3], "entropy": [0.0, 0.02], "shape": [(2, 8), (4, 8)]}
+    return Task(config | {"model.name": _once(out / "errands-model", warm_up)}, 150_000, search)
 
 
 def cricket(out):

@@ -72,14 +72,16 @@ class Household(espalier.ToolEnv):
         self.place, self.lies_at, self.quality, self.calls = snapshot
 
     def scripted(self, player, observation, rng):
-        if player == "expert":
-            return _call(self._right_call())
-        return _call(rng.choice([*PLACES, "take", "use", "put"])) if player == "random" else None
+        """`hasty` has a bad habit: with the thing in hand, it mostly goes to put it away untreated."""
+        call = self._right_call(is_hasty=player == "hasty" and rng.random() < 0.6)
+        if player == "random" or (player == "hasty" and rng.random() < 0.25):
+            call = rng.choice([*PLACES, "take", "use", "put"])
+        return _call(call) if player in ("random", "hasty", "expert") else None
 
-    def _right_call(self):
+    def _right_call(self, is_hasty):
         if self.lies_at:
             place, call = self.lies_at, "take"
-        elif self.quality != self.task["make"]:
+        elif self.quality != self.task["make"] and not is_hasty:
             place, call = TREATMENTS[self.task["make"]], "use"
         else:
             place, call = self.task["to"], "put"

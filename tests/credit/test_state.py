@@ -95,4 +95,10 @@ def test_an_unscored_episode_is_not_in_the_graph():
 def test_the_two_terms_add_up_by_their_weight_and_scale():
     tree = played(("sa", 4), ("sa", 0))
     assert State(episode_weight=0.5, scale=False).advantages(tree)["0/1"] == pytest.approx(0.5 * 2 + 2)
-    assert State().advantages(tree)["0/1"] == pytest.approx(2 * 0.5**0.5, abs=1e-5)
+    assert State().advantages(tree)["0/1"] == pytest.approx(0.5**0.5 + 1.5**0.5, abs=1e-5)
+
+
+def test_small_gains_in_most_states_do_not_outweigh_a_large_loss_in_one():
+    bold, careful = [0, 0.01, 0.01, 0.01, -1, 0], [0] * 6
+    credit = State(episode_weight=0).advantages(played(("sabcde", bold), ("sabcde", careful)))
+    assert sum(credit[f"0/{turn}"] for turn in range(6)) < 0

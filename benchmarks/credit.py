@@ -28,8 +28,8 @@ METHODS = {
     },
 }
 """Each for about so many episodes of a problem. `fork` gets its own from forks at 30% of the turns."""
-SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3, "eval.temperature": 0.5}
-CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice"}
+SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3}
+CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice", "eval.temperature": 0.5}
 TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
 
 

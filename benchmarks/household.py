@@ -16,7 +16,7 @@ THINGS = ["apple", "bowl", "cup", "egg", "fork", "jar", "pan", "plate", "potato"
 STORES = ["shelf", "table", "drawer", "basket"]
 TREATMENTS = {"clean": "sink", "hot": "stove", "cold": "fridge"}
 PLACES = [*STORES, *TREATMENTS.values()]
-CALLS = 10
+CALLS = 12
 
 
 class Household(espalier.ToolEnv):
@@ -72,9 +72,9 @@ class Household(espalier.ToolEnv):
         self.place, self.lies_at, self.quality, self.calls = snapshot
 
     def scripted(self, player, observation, rng):
-        """`hasty` has a bad habit: with the thing in hand, it mostly goes to put it away untreated."""
-        call = self._right_call(is_hasty=player == "hasty" and rng.random() < 0.6)
-        if player == "random" or (player == "hasty" and rng.random() < 0.25):
+        """`hasty` has a bad habit: with the thing in hand, it often goes to put it away untreated."""
+        call = self._right_call(is_hasty=player == "hasty" and rng.random() < 0.5)
+        if player == "random" or (player == "hasty" and rng.random() < 0.2):
             call = rng.choice([*PLACES, "take", "use", "put"])
         return _call(call) if player in ("random", "hasty", "expert") else None
 

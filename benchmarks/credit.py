@@ -6,7 +6,8 @@ seeds. Finished runs are kept in `--out`, so several processes can share the wor
 
 import argparse
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import household
@@ -29,7 +30,7 @@ METHODS = {
 }
 """Each for about so many episodes of a problem. `fork` gets its own from forks at 30% of the turns."""
 SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3}
-CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice", "eval.temperature": 0.5}
+CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice"}
 TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
 
 
@@ -37,71 +38,85 @@ TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
 class Task:
     config: dict
     tokens: int
-    search: dict
-    """The values of `rate`, `entropy` and `shape`, which is the problems of a step and the episodes of each."""
-    methods: tuple = tuple(METHODS)
+    search: list
+    """For each thing that is tuned, what to try. A `shape` is a step's problems and their episodes."""
+    methods: dict = field(default_factory=lambda: {method: {} for method in METHODS})
+    """With the settings that only they have."""
+    reported: dict = field(default_factory=dict)
+    """Settings of the five runs that are reported."""
+    rival: str | None = None
+
+
+def each(key, *values):
+    return [{key: value} for value in values]
 
 
 def sokoban(out):
     words = "Walls up down left right none. Box here. Target Move"
     model = _once(out / "sokoban-model", lambda folder: small_model(folder, [words]))
     config = {"model.name": model, "env.name": "sokoban", "env.view": "relative", "env.reward": "sparse"}
-    search = {"rate": [2e-3, 1e-3], "entropy": [0.1, 0.03], "shape": [(4, 16), (2, 16)]}
-    return Task(config | CHOICES | {"eval.episodes": 512}, 100_000, search)
+    search = [
+        each("optim.lr", 2e-3, 1e-3, 4e-3),
+        each("loss.entropy", 0.1, 0.03),
+        each("shape", (4, 16), (2, 32)),
+    ]
+    return Task(config | CHOICES | {"eval.episodes": 512, "eval.temperature": 0.5}, 100_000, search)
 
 
 def errands(out):
     """In place of pretraining, the model learns the task from an expert, and then a hasty player's habits."""
-    config = {"env.name": f"{household.__file__}:Household", "rollout.max_tokens": 8}
-    config |= {"rollout.max_turns": household.CALLS, "optim.micro_batch_tokens": 4096, "eval.episodes": 256}
+    config = {"env.name": "household:Household", "rollout.max_tokens": 8, "eval.episodes": 256}
+    config |= {"rollout.max_turns": household.CALLS, "optim.micro_batch_tokens": 4096}
 
-    def warm_up(folder):
-        model = small_model(out / "errands-blank", household.TEXTS, phrases=household.PHRASES)
-        for player, steps, rate, saved in (
-            ("expert", 250, 3e-3, out / "errands-expert"),
-            ("hasty", 80, 1e-3, folder),
-        ):
-            imitation = {"loss.name": "supervised", "rollout.player": player, "rollout.group_size": 1}
-            with espalier.Trainer(config | imitation | {"model.name": model, "optim.lr": rate}) as trainer:
-                for _ in range(steps):
-                    trainer.update(trainer.advantages(trainer.rollout()))
-                trainer.save(model := str(saved))
+    def imitate(model, player, steps, rate, folder):
+        settings = {"model.name": model, "loss.name": "supervised", "optim.lr": rate}
+        settings |= {"rollout.player": player, "rollout.group_size": 1}
+        with espalier.Trainer(config | settings) as trainer:
+            for _ in range(steps):
+                trainer.update(trainer.advantages(trainer.rollout()))
+            trainer.save(folder)
 
-    search = {"rate": [5e-4, 1e-3], "entropy": [0.0, 0.02], "shape": [(2, 8), (4, 8)]}
-    return Task(config | {"model.name": _once(out / "errands-model", warm_up)}, 150_000, search)
+    blank = _once(
+        out / "errands-blank", partial(small_model, texts=household.TEXTS, phrases=household.PHRASES)
+    )
+    expert = _once(out / "errands-expert", partial(imitate, blank, "expert", 250, 3e-3))
+    model = _once(out / "errands-model", partial(imitate, expert, "hasty", 400, 2e-3))
+    search = [each("optim.lr", 5e-4, 1e-3), each("loss.entropy", 0, 0.02), each("shape", (1, 8), (2, 8))]
+    return Task(config | {"model.name": model}, 70_000, search)
 
 
 def cricket(out):
-    config = {
-        "model.freeze": ["embeddings"],
-        "env.name": "cricket",
-        "env.overs": 5,
-        "env.variant": "per_over",
-    }
-    search = {"rate": [3e-5, 6e-5], "entropy": [0.03, 0.1], "shape": [(48, 4)]}
-    return Task(config | CHOICES | {"eval.episodes": 2000}, 15_000, search, ("grpo", "state"))
+    config = {"model.freeze": ["embeddings"], "env.name": "cricket", "env.overs": 5}
+    config |= {"env.variant": "per_over", "eval.episodes": 2000, "eval.temperature": 0.5}
+    scales = [{"credit.scale": False, "loss.entropy": 0.005}, {"credit.scale": True, "loss.entropy": 0.03}]
+    search = [scales, each("optim.lr", 3e-5, 6e-5), each("shape", (64, 6))]
+    methods = {"grpo": {}, "state": {"credit.discount": 1, "credit.episode_weight": 0.1}}
+    return Task(config | CHOICES, 8_000, search, methods, {"eval.data": "pack:easy"}, "heuristic")
 
 
 TASKS = {"sokoban": sokoban, "errands": errands, "cricket": cricket}
 
 
-def run(task, method, tuned, seeds, points, out):
-    problems, episodes = tuned["shape"]
-    settings = {"optim.lr": tuned["rate"], "loss.entropy": tuned["entropy"], "rollout.problems": problems}
-    settings |= SHARED | METHODS[method](episodes) | seeds
+def run(task, method, tuned, out, seed=None):
+    """Without a seed, it is a run for tuning."""
+    settings = SHARED | task.methods[method] | tuned
+    problems, episodes = settings.pop("shape")
+    settings |= {"rollout.problems": problems, **METHODS[method](episodes)}
+    settings |= TUNING if seed is None else {"run.seed": seed, **task.reported}
     file = out / f"{identity([task.config, task.tokens, settings])}.json"
     if not file.exists():
-        file.write_text(json.dumps(learning_curve(task.config, settings, task.tokens, points)))
-        print(method, tuned, seeds, Point(*json.loads(file.read_text())[-1]), flush=True)
+        reporting = () if seed is None else (4, task.rival)
+        file.write_text(json.dumps(curve := learning_curve(task.config, settings, task.tokens, *reporting)))
+        print(method, tuned, "tuning" if seed is None else f"seed {seed}", curve[-1], flush=True)
     return [Point(*point) for point in json.loads(file.read_text())]
 
 
 def tune(task, method, out):
-    """One setting after the other, from the first value of each."""
-    best = {name: values[0] for name, values in task.search.items()}
-    for name, values in task.search.items():
-        tried = [best | {name: value} for value in values]
-        best = max(tried, key=lambda tuned: run(task, method, tuned, TUNING, 1, out)[-1].score)
+    """One thing after the other, from the first settings of each."""
+    best = {key: value for options in task.search for key, value in options[0].items()}
+    for options in task.search:
+        tried = [best | option for option in options]
+        best = max(tried, key=lambda tuned: run(task, method, tuned, out)[-1].score)
     return best
 
 
@@ -122,7 +137,7 @@ def main() -> None:
         task, results[name] = TASKS[name](options.out), {}
         for method in (method for method in task.methods if method in options.methods):
             tuned = tune(task, method, options.out)
-            curves = [run(task, method, tuned, {"run.seed": seed}, 4, options.out) for seed in SEEDS]
+            curves = [run(task, method, tuned, options.out, seed) for seed in SEEDS]
             results[name][method] = tuned, curves
     print(table(results))
     plot(results, options.out / "credit.png")

@@ -21,10 +21,8 @@ LINES = {
 
 
 def table(results):
-    rows = [
-        ["Task", "Method", "Score", "Less GRPO's", "Tokens to GRPO's score", "Environment steps", "Tuned to"]
-    ]
-    rows.append(["-"] * len(rows[0]))
+    head = ["Task", "Method", "Score", "Less GRPO's", "Tokens to reach GRPO's", "Environment steps"]
+    rows, notes = [head, ["-"] * len(head)], []
     for task, methods in results.items():
         theirs = [curve[-1].score for curve in methods["grpo"][1]] if "grpo" in methods else None
         for method, (tuned, curves) in methods.items():
@@ -33,9 +31,14 @@ def table(results):
                 lead = in_points([a - b for a, b in zip(own, theirs, strict=True)], "+")
                 share = _share_to_reach(fmean(theirs), curves)
             turns = f"{fmean(curve[-1].turns for curve in curves):,.0f}"
-            settings = "{rate:g}, {entropy:g}, {shape[0]} x {shape[1]}".format(**tuned)
-            rows.append([task, LINES[method][0], in_points(own), lead, share, turns, settings])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            rows.append([task, LINES[method][0], in_points(own), lead, share, turns])
+            notes.append(f"{task}, {method}: tuned to {tuned}")
+            notes += [
+                f"  seed {seed}: {last.score:.1%}, leading by {last.lead[0]:.1%} to {last.lead[1]:.1%}"
+                for seed, (*_, last) in enumerate(curves)
+                if last.lead
+            ]
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes])
 
 
 def _share_to_reach(score, curves):
@@ -48,9 +51,8 @@ def plot(results, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3.7 * len(results), 3.3), layout="constrained")
-    for axes, (task, methods) in zip(
-        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
-    ):
+    for place, (task, methods) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(1, len(results), place)
         for method, (_, curves) in methods.items():
             name, colour, marker = LINES[method]
             points = list(zip(*curves, strict=True))

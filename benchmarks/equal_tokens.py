@@ -15,10 +15,14 @@ class Point(NamedTuple):
     """The steps of the environment."""
     episodes: int
     score: float
+    lead: Sequence[float] | None = None
+    """The 95% interval of its lead over a scripted rival, paired by problem."""
 
 
-def learning_curve(config: Any, settings: Mapping[str, Any], budget: int, points: int = 1) -> list[Point]:
-    """The held-out score after each of so many equal parts of the budget.
+def learning_curve(
+    config: Any, settings: Mapping[str, Any], budget: int, points: int = 1, rival: str | None = None
+) -> list[Point]:
+    """The held-out score after each of so many equal parts of the budget, on 512 problems until the last.
 
     Methods differ in the cost of a step, so the learning rate falls to 0 over the tokens, not the steps.
     """
@@ -31,7 +35,12 @@ def learning_curve(config: Any, settings: Mapping[str, Any], budget: int, points
             turns += sum(len(tree.decisions) for tree in trees)
             episodes += row["episodes"]
             if tokens >= budget * (len(curve) + 1) / points:
-                curve.append(Point(tokens, turns, episodes, trainer.evaluate().score))
+                score = trainer.evaluate(trainer.problems.validation[:512] if tokens < budget else None)
+                curve.append(Point(tokens, turns, episodes, score.score))
+        if rival:
+            theirs = trainer.evaluate(player=rival).by_problem
+            lead = mean_interval([own - theirs[problem] for problem, own in score.by_problem.items()])
+            curve[-1] = curve[-1]._replace(lead=lead)
     return curve
 
 

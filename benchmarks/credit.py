@@ -68,10 +68,10 @@ def errands(out):
     config = {"env.name": "household:Household", "rollout.max_tokens": 8, "eval.episodes": 256}
     config |= {"rollout.max_turns": household.CALLS, "optim.micro_batch_tokens": 4096}
 
-    def imitate(model, player, steps, rate, folder):
+    def imitate(model, player, steps, rate, decay, folder):
         settings = {"model.name": model, "loss.name": "supervised", "optim.lr": rate}
         settings |= {"rollout.player": player, "rollout.group_size": 1}
-        with espalier.Trainer(config | settings) as trainer:
+        with espalier.Trainer(config | settings | decay) as trainer:
             for _ in range(steps):
                 trainer.update(trainer.advantages(trainer.rollout()))
             trainer.save(folder)
@@ -79,10 +79,13 @@ def errands(out):
     blank = _once(
         out / "errands-blank", partial(small_model, texts=household.TEXTS, phrases=household.PHRASES)
     )
-    expert = _once(out / "errands-expert", partial(imitate, blank, "expert", 250, 3e-3))
-    model = _once(out / "errands-model", partial(imitate, expert, "hasty", 400, 2e-3))
+    expert = _once(out / "errands-expert", partial(imitate, blank, "expert", 250, 3e-3, {}))
+    model = _once(
+        out / "errands-model",
+        partial(imitate, expert, "hasty", 150, 1e-3, {"optim.schedule": "linear", "run.steps": 150}),
+    )
     search = [each("optim.lr", 5e-4, 1e-3), each("loss.entropy", 0, 0.02), each("shape", (1, 8), (2, 8))]
-    return Task(config | {"model.name": model}, 70_000, search)
+    return Task(config | {"model.name": model}, 100_000, search)
 
 
 def cricket(out):

@@ -74,7 +74,7 @@ class Household(espalier.ToolEnv):
     def scripted(self, player, observation, rng):
         """`hasty` has a bad habit: with the thing in hand, it often goes to put it away untreated."""
         call = self._right_call(is_hasty=player == "hasty" and rng.random() < 0.5)
-        if player == "random" or (player == "hasty" and rng.random() < 0.4):
+        if player == "random" or (player == "hasty" and rng.random() < 0.2):
             call = rng.choice([*PLACES, "take", "use", "put"])
         return _call(call) if player in ("random", "hasty", "expert") else None
 

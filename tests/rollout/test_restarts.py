@@ -1,15 +1,22 @@
 """The keys of states, and a budget that is spent on restarts."""
 
+from importlib import import_module
+from statistics import fmean
+
 import pytest
 
 import espalier
 from espalier import Env, InputError, Observation, Outcome
+from espalier.config.model import load_config
 from espalier.credit.rules import Grpo
 from espalier.credit.shares import shares
 from espalier.credit.state import State
+from espalier.rundir.directory import RunDirectory
+from espalier.rundir.fingerprints import fingerprint
 from espalier.trace.store import read_trees
 from espalier.trace.trie import build_trie
 from espalier.training.metrics import rollout_metrics
+from espalier.training.monitor import Monitor
 
 from support import functions
 from support.envs import AsyncWalk, BlockingWalk, SnapshotWalk, Walk
@@ -106,6 +113,47 @@ def test_replay_async_and_workers_give_the_restarts_that_snapshots_do(kind):
     assert outline(play(kind, budget_episodes=10)) == outline(play(SnapshotWalk, budget_episodes=10))
 
 
+def test_a_snapshot_that_later_steps_change_still_restarts_where_it_was_taken():
+    class Uncopied(Walk):
+        def snapshot(self):
+            return vars(self)
+
+        def restore(self, snapshot):
+            self.said = snapshot["said"]
+
+    assert outline(play(Uncopied, budget_episodes=10)) == outline(play(SnapshotWalk, budget_episodes=10))
+
+
+def test_the_means_of_replies_are_those_of_the_starts():
+    plain, row = (
+        rollout_metrics([play(Walk, {"free_text": True}, **budget)])
+        for budget in ({}, {"budget_episodes": 8})
+    )
+    assert row["restarts"] == 4
+    assert all(row[name] == plain[name] for name in ("entropy", "reply_tokens", "truncated"))
+
+
+def test_a_budget_does_not_tell_stored_scores_apart():
+    plain, spending = (load_config(tiny_config(rollout__budget_tokens=n)) for n in (None, 900))
+    assert fingerprint(plain, None, "random") == fingerprint(spending, None, "random")
+
+
+@pytest.mark.parametrize(("tokens", "warnings"), [(5, ["budget"]), (900, [])])
+def test_a_budget_that_the_starts_use_up_is_warned_of(tmp_path, tokens, warnings):
+    config = load_config(tiny_config(rollout__budget_tokens=tokens, run__steps=1))
+    row = rollout_metrics([play(Walk, budget_tokens=tokens)]) | {"step": 1, "groups/kept": 1}
+    assert [one.guard for one in Monitor(config, RunDirectory(tmp_path)).see(row)] == warnings
+
+
+def test_check_tries_one_restart_and_not_the_whole_budget(monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        import_module("espalier.training.check"), "_check_episodes", lambda _, t: tried.extend(t)
+    )
+    espalier.check(tiny_config(rollout__budget_episodes=64))
+    assert [len(restarts(tree)) for tree in tried] == [1]
+
+
 def test_an_agent_function_is_restarted_by_replay():
     def agent(row, llm):
         return int(functions.ask(llm, "First")) + int(functions.ask(llm, "Second"))
@@ -119,11 +167,19 @@ def test_an_agent_function_is_restarted_by_replay():
 def test_a_run_trains_on_restarts_and_stores_them(tmp_path):
     config = tiny_config(credit__name="state", rollout__budget_episodes=8, eval__episodes=4)
     assert espalier.train(config, out=tmp_path)["eval"]["after"]["n"] == 4
-    assert metrics(tmp_path)[0]["restarts"] == 6
+    assert metrics(tmp_path)[0]["restarts"] == 8
     assert weights_moved(tmp_path)
     tree = read_trees(min((tmp_path / "traces").glob("*.parquet")))[0]
-    assert len(restarts(tree)) == 3
+    assert len(restarts(tree)) == 4
     assert State().advantages(tree) != Grpo().advantages(tree)
+
+
+def test_the_episodes_to_imitate_beat_the_mean_of_the_starts(tmp_path, monkeypatch):
+    espalier.train(tiny_config(rollout__budget_episodes=8, run__steps=1), out=(run := tmp_path / "run"))
+    averaged = []
+    monkeypatch.setattr("espalier.commands.episodes.fmean", lambda own: averaged.append(own) or fmean(own))
+    espalier.write_episodes(run, out=tmp_path / "best.jsonl")
+    assert [(len(own), fmean(own)) for own in averaged] == [(8, metrics(run)[0]["reward"])]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,9 @@ def write_episodes(
     for episode in (one for file in files for tree in read_trees(file) for one in tree.episodes):
         if (reward := episode.reward) is None:
             continue
-        returns[part := episode.last.part].append(reward)
+        part = episode.last.part
+        if episode.weight:  # restarts would pull the mean towards the states that were in doubt
+            returns[part].append(reward)
         with_success |= set() if episode.last.success is None else {part}
         kept = best[part, episode.last.problem]
         is_good = episode.last.success is not False if min_reward is None else reward >= min_reward

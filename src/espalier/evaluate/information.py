@@ -26,7 +26,7 @@ def sample_pairs(
     trees: Sequence[Tree], renderer: Renderer, count: int, rng: Random, policy: str = "policy"
 ) -> dict[str, list[Pair]]:
     """Pairs from first turns, and from a random turn of each of some random episodes, by one policy."""
-    episodes = [episode for tree in trees for episode in tree.episodes]
+    episodes = [episode for tree in trees for episode in tree.episodes if episode.weight]
     decisions = {
         "first_turn": [root for tree in trees for root in tree.children(None)],
         "any_turn": [rng.choice(episode.decisions) for episode in episodes],

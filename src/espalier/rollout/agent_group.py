@@ -52,6 +52,8 @@ class AgentBranch(Branch):
 
     async def fork(self, names: Sequence[str]) -> list[Self]:
         env_state = await self.session.env_state()
+        if self._settings.restarts:  # they are restored after the episode has gone on
+            env_state = env_state.detached()
         return [replace(self, name=name, env_state=env_state, depth=self.depth + 1) for name in names]
 
     async def take_turn(self, given: Given) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
@@ -23,6 +24,13 @@ class EnvState:
     snapshot: Any
     replies: Sequence[Reply]
     observations: Sequence[Observation]
+
+    def detached(self) -> "EnvState":
+        """Safe from later steps, even if the snapshot holds the environment's own lists."""
+        try:
+            return replace(self, snapshot=deepcopy(self.snapshot))
+        except Exception:  # what cannot be copied, such as a connection, is the environment's to keep apart
+            return self
 
 
 class EnvSession:

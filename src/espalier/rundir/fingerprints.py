@@ -27,7 +27,7 @@ PLAYER = "the player"
 _DECISIVE = re.compile(r"(model|chat|env|team|rollout)\.|eval\.(seed|temperature)$")
 _HARMLESS = re.compile(
     r"env\.(parts\.[^.]+\.)?(data$|max_problems)|env\.parts\.[^.]+\.(weight$|eval\.)|model\.(name|revision|device)"
-    r"|rollout\.(concurrency|problems|group_size|revisit|staleness|partial)"
+    r"|rollout\.(concurrency|problems|group_size|budget_|revisit|staleness|partial)"
 )
 _MODEL_CONFIGS = ("config.json", "adapter_config.json")
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")

@@ -26,7 +26,9 @@ def check(source: Source, overrides: Overrides = ()) -> None:
         from espalier.training.trainer import Trainer
 
         size = config.rollout.group_size if config.team.roles else 2  # a fan-out needs its whole budget
-        small = replace(config, rollout=config.rollout.model_copy(update={"problems": 1, "group_size": size}))
+        fewer = {"problems": 1, "group_size": size}
+        fewer |= {"budget_episodes": size + 1} if config.rollout.restarts else {}
+        small = replace(config, rollout=config.rollout.model_copy(update=fewer))
         with Trainer(replace(request, config=small)) as trainer:
             trees = trainer.rollout()
             for name, own in trainer.problems.parts.items():

@@ -55,7 +55,8 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
     played = [episode for tree in trees for episode in tree.episodes]
     episodes = [episode for episode in played if episode.weight]
     scored = [episode for episode in episodes if episode.parts is not None]
-    replies = [decision for tree in trees for decision in tree.decisions if decision.sizes.tokens]
+    restarted = {d for e in played for d in e.decisions} - {d for e in episodes for d in e.decisions}
+    replies = [d for tree in trees for d in tree.decisions if d.sizes.tokens and d not in restarted]
     spreads = [signal(tree) for tree in trees if tree.returns]
     row: dict[str, Any] = {"reward": _over(scored, lambda episode: episode.reward or 0.0) if scored else None}
     parts = ([e for e in scored if e.last.part == part] for part in {e.last.part for e in scored})

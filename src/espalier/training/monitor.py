@@ -23,6 +23,10 @@ _NO_TEACHING = (
     "The teacher has given no credit so far. Check that the environment's outcomes have the feedback that "
     "teacher.context asks for, and that a prompt, that text and a reply fit the teacher's context."
 )
+_NO_RESTARTS = (
+    "The budget has paid for no restart so far. Either the starts take all of it, so raise it or lower "
+    "rollout.group_size, or every problem was solved at once or got no reward."
+)
 _RECENT_STEPS = 10
 _FAILING_STEPS = 3
 _FAILING_STEPS_OF_PART = 5
@@ -82,6 +86,9 @@ class Monitor:
         is_untaught = self._config.teacher.name and "kl_to_teacher" not in self.latest
         if is_untaught and row["step"] == min(5, self._config.run.steps):
             violations.append(Violation("teacher", "warn", 0, _NO_TEACHING))
+        is_unspent = self._config.rollout.restarts and "restarts" not in self.latest
+        if is_unspent and row["step"] == min(5, self._config.run.steps):
+            violations.append(Violation("budget", "warn", 0, _NO_RESTARTS))
         return violations + self._lasting(row)
 
     def _lasting(self, row: Mapping[str, Any]) -> list[Violation]:

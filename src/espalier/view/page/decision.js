@@ -33,10 +33,11 @@ function message({ role, content, ...rest }) {
 
 function card(node, position, isChosen) {
   const parts = (named) => Object.entries(named).map(([name, value]) => (name === "reward" ? "" : `${name} `) + number(value)).join(", ");
-  const notes = Object.entries(node.notes).filter(([name, value]) => !PICTURES.includes(name) && isKnown(value));
+  const notes = Object.entries(node.notes).filter(([name, value]) => ![...PICTURES, "restart"].includes(name) && isKnown(value));
   const logprobs = node.tokens.map(([, logprob]) => logprob).filter(isKnown);
   const facts = {
     Part: node.part || null,
+    Restart: node.notes.restart ? "in no mean return above it" : null,
     Credit: isKnown(node.credit) ? signed(node.credit) : null,
     "Mean return": isKnown(node.value) ? number(node.value) : null,
     Reward: node.rewards ? parts(node.rewards) || null : "unscored",

@@ -86,6 +86,8 @@ def test_a_resumed_run_plays_what_was_under_way_and_nothing_twice(tmp_path, conf
         for name in ("run", "sync")
     )
     assert (len(unused), own) == (3, expected)
+    # No group is under way while the learner works, which would wake a vLLM that sleeps beside it.
+    assert {row["version_lag/max"] for row in metrics(tmp_path / "run")[3:]} == {0}
 
 
 def test_rollouts_start_during_validation(tmp_path, config):

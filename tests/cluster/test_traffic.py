@@ -1,22 +1,25 @@
 """What travels between a cluster's processes, and what they leave behind. No Ray is started."""
 
 import asyncio
+import gc
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import time
+import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from espalier.cluster import sampling
+from espalier.cluster import handles, sampling
 from espalier.cluster.sampling import Contexts, RemoteSampler, serve_requests
 from espalier.cluster.scratch import scratch_folder
 from espalier.cluster.shares import even_shares, lineage
 from espalier.sample.protocol import Request, Sample
-from espalier.trace.record import Decision
+from espalier.trace.record import Decision, Tree
 from espalier.trace.tokens import Tokens
 from espalier.trace.trie import build_trie
 
@@ -50,6 +53,36 @@ def test_shares_hold_whole_episodes_and_about_equal_tokens_of_each_kind(count):
 def test_the_end_of_a_long_episode_can_be_sent_without_its_start():
     last = episode(3, 2000, length=1)[-1]
     assert list(pickle.loads(pickle.dumps(lineage([last])))[-1].context) == list(last.context)
+
+
+@pytest.mark.parametrize("thaw", ["a small batch", "time", "the end"])
+def test_collections_skip_a_large_batch_and_its_cycles_are_freed_later(thaw, monkeypatch):
+    monkeypatch.setattr(handles, "_MANY_GROUPS", 2)
+    monkeypatch.setattr(gc, "collect", lambda: None)  # of a test process, it would take seconds
+    payloads, before = handles.Payloads(), gc.get_freeze_count()
+
+    def play():
+        return payloads.attach(*handles.split(Tree(episode(0, 2))))
+
+    trees = [play()]
+    assert gc.get_freeze_count() <= before
+    trees.append(play())
+    assert not any(one is trees[0].decisions[0] for one in gc.get_objects())
+    collected, played = [], weakref.ref(trees[1])
+    monkeypatch.setattr(gc, "collect", lambda: collected.append(gc.get_freeze_count()))
+    if thaw == "a small batch":
+        trees.clear()
+        assert played() is None
+    monkeypatch.setattr(handles, "_FROZEN_SECONDS", -1 if thaw == "time" else 300)
+    payloads.close() if thaw == "the end" else play()
+    gc.unfreeze()
+    assert collected == [0]
+
+
+def test_a_handle_that_was_replaced_is_stored_as_it_now_is():
+    tree = handles.Payloads().attach(*handles.split(Tree(episode(0, 1))))
+    changed = Tree([replace(tree.decisions[0], text="edited")])
+    assert handles.Content(changed).columns()["text"].to_pylist() == ["edited"]
 
 
 class Replica:

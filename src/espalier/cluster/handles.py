@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, fields
@@ -20,6 +21,8 @@ from espalier.trace.store import content_columns
 _REMOTE = ("context", "tokens", "logprobs", "allowed", "routing", "messages", "text")
 _SIZED = ("context", "tokens", "allowed")
 _LOCAL = [field.name for field in fields(Decision) if field.name not in _REMOTE]
+_MANY_GROUPS = 128
+_FROZEN_SECONDS = 300
 
 
 class Pickles(NamedTuple):
@@ -94,9 +97,9 @@ class Content:
         payload, self._length = getattr(tree.decisions[0], "payload", None), len(tree.decisions)
         is_as_played = all(
             isinstance(d, DecisionHandle)
+            and vars(d).keys().isdisjoint(_REMOTE)
             and d.payload is payload
             and d.row == row
-            and vars(d).keys().isdisjoint(_REMOTE)
             for row, d in enumerate(tree.decisions)
         )
         self._payload: Payload | None = payload if is_as_played else None
@@ -113,19 +116,40 @@ class Payloads:
 
     def __init__(self) -> None:
         self._held = WeakSet[Payload]()
+        self._frozen_at: float | None = None
         ray.util.register_serializer(Payload, serializer=lambda payload: payload.source, deserializer=Payload)
 
     def attach(self, handles: list[DecisionHandle], reference: Any) -> Tree:
         self._held.add(payload := Payload(reference))
         for handle in handles:
             handle.payload = payload
-        return Tree(handles)
+        tree = Tree(handles)
+        self._hide_from_collector()
+        return tree
 
     def close(self) -> None:
         """Fetches them, as a tree that is kept must outlive the cluster."""
-        gc.collect()
+        self._collect()
         for payload in self._held:
             try:
                 payload.source = payload.fetch()
             except EspalierError:
                 payload.source = None
+
+    def _hide_from_collector(self) -> None:
+        """While an object store is nearly full, Ray has every object scanned every few seconds.
+
+        Frozen ones are skipped. Handles form no cycles, and those of other objects wait for a thaw.
+        """
+        is_large, now = len(self._held) >= _MANY_GROUPS, time.monotonic()
+        if self._frozen_at and (not is_large or now - self._frozen_at > _FROZEN_SECONDS):
+            self._collect()
+        if is_large:
+            gc.freeze()
+            self._frozen_at = self._frozen_at or now
+
+    def _collect(self) -> None:
+        if self._frozen_at:
+            gc.unfreeze()
+        self._frozen_at = None
+        gc.collect()

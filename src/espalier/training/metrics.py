@@ -56,14 +56,16 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
     episodes = [episode for episode in played if episode.weight]
     scored = [episode for episode in episodes if episode.parts is not None]
     restarted = {d for e in played for d in e.decisions} - {d for e in episodes for d in e.decisions}
-    replies = [d for tree in trees for d in tree.decisions if d.sizes.tokens and d not in restarted]
+    replies = {
+        d: sizes for t in trees for d in t.decisions if (sizes := d.sizes).tokens and d not in restarted
+    }
     spreads = [signal(tree) for tree in trees if tree.returns]
     row: dict[str, Any] = {"reward": _over(scored, lambda episode: episode.reward or 0.0) if scored else None}
     parts = ([e for e in scored if e.last.part == part] for part in {e.last.part for e in scored})
     if solved := {last: value for own in parts for last, value in successes(own).items()}:
         told = [episode for episode in scored if episode.last in solved]
         row["success"] = _over(told, lambda episode: solved[episode.last])
-    if measured := [(d.entropy, d.sizes.drawn) for d in replies if d.entropy is not None]:
+    if measured := [(d.entropy, sizes.drawn) for d, sizes in replies.items() if d.entropy is not None]:
         row["entropy"] = fmean(*zip(*measured, strict=True))
     row |= {
         "group_std": _mean(spreads),
@@ -73,7 +75,7 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
         "unscored": sum(episode.parts is None for episode in played),
         "failed": sum(episode.last.error is not None for episode in played if episode.parts is not None),
         "turns": _over(episodes, lambda episode: len(episode.decisions)),
-        "reply_tokens": _mean([decision.sizes.tokens for decision in replies]),
+        "reply_tokens": _mean([sizes.tokens for sizes in replies.values()]),
         "truncated": _mean([decision.truncated for decision in replies]),
     }
     if restarts := len(played) - len(episodes):

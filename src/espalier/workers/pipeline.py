@@ -63,10 +63,11 @@ class Pipeline:
 
     def admit(self, done: int) -> None:
         """Once the weights that play the next batch are in place. Groups that are carried over count too."""
-        limit = self.rounds * self._size + int((1 + self._config.rollout.staleness) * self._size)
+        at_once = int((1 + self._config.rollout.staleness) * self._size)
+        limit = self.rounds * self._size + at_once
         self._unused += range(self._admitted, limit)
         self._admitted = max(self._admitted, limit)
-        for number in self._unused:
+        for number in self._unused[:at_once]:  # a checkpoint may be from a run with a higher staleness
             if number not in self._tasks or self._tasks[number].cancelled():
                 part, place, _ = self._draws.start(number)
                 self._tasks[number] = self._loop.start(self._play(number, part, place, done))
@@ -96,12 +97,13 @@ class Pipeline:
         return Played(tree, problem, hit)
 
     async def _first_to_finish(self, step: int) -> Sequence[int]:
-        pending = set(self._tasks.values())
+        ended, seen = asyncio.Queue[asyncio.Task[Played]](), 0
+        for task in self._tasks.values():
+            task.add_done_callback(ended.put_nowait)
         with progress(f"Step {step}", self._size, "groups") as advance:
-            while pending and (len(self._finished) < self._size or len(pending) == len(self._tasks)):
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
-                    advance()
+            while seen < len(self._tasks) and (len(self._finished) < self._size or ended.qsize() or not seen):
+                (await ended.get()).result()
+                seen += 1
+                advance()
         first, self._finished = self._finished[: self._size], self._finished[self._size :]
         return first

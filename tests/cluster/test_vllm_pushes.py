@@ -136,6 +136,8 @@ def test_it_sleeps_through_every_pass_of_the_learner(stand_in, monkeypatch, tmp_
         ({"cluster.pools": "separate"}, "nccl"),
         ({"cluster.pools": "separate", "model.lora": True}, None),
         ({"sampler.transport": "files"}, None),
+        ({"cluster.pools": "separate", "rollout.staleness": 1}, "nccl"),
+        ({"cluster.pools": "separate", "rollout.staleness": 1, "rollout.partial": False}, None),
     ],
 )
 def test_the_transport_follows_from_the_layout(changes, transport):

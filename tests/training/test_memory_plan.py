@@ -10,6 +10,7 @@ from espalier.config.files import recipes
 from espalier.config.model import load_config
 from espalier.learn.scoring import chunk_tokens
 from espalier.model.settings import ModelSettings
+from espalier.workers import engines
 from espalier.workers.memory_plan import plan_memory, vllm_share
 from espalier.workers.memory_plan.footprint import footprint
 from espalier.workers.memory_plan.hardware import Hardware
@@ -126,6 +127,16 @@ def test_a_teacher_and_a_critic_are_counted():
     assert taught.learning["teacher"] == 2 * WEIGHTS <= taught.peak - alone.learning.total()
     critic = {"credit": "mappo", "critic.name": published_shape("jhu-clsp/mmBERT-base")}
     assert planned(critic).sampling["critic"] == pytest.approx(14 * 307e6, rel=0.01)
+
+
+def test_vllm_gets_the_share_of_the_learners_own_plan_though_the_free_memory_changes(card, monkeypatch):
+    card(80)
+    config = load_config("teams-main", {"model.name": published_shape(QWEN)} | VLLM)
+    plan, shares = plan_memory(config), []
+    card(70)
+    monkeypatch.setattr(engines, "VllmSampler", lambda _, own, *a, **k: shares.append(own.gpu_memory))
+    engines.ENGINES["vllm"](plan.applied_to(config), None, True)
+    assert shares == [plan.vllm_share] != [vllm_share(config, sleeps=True)]
 
 
 def test_vllm_gets_what_the_learner_leaves(card):

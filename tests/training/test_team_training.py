@@ -18,6 +18,7 @@ from espalier.learn.scoring import logprobs_of
 from espalier.learn.settings import CriticSettings
 from espalier.model.decoding import Decoding
 from espalier.model.settings import ModelSettings
+from espalier.workers.learners import Learners
 from espalier.workers.policies import Policies
 
 from support.models import make_tokenizer, tiny_model, tiny_policy
@@ -86,6 +87,16 @@ def test_adapters_and_frozen_roles_share_one_base():
     frozen, b, c = ({p.data_ptr() for p in policy.lm.parameters()} for policy in policies.values())
     assert frozen == b & c
     assert len(b - c) == len(policies["b"].masters) > 0
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_reference_model_that_a_frozen_role_samples_from_is_not_offloaded(frozen, monkeypatch):
+    monkeypatch.setattr("espalier.learn.learner.offload_weights", (moved := []).append)
+    config = load_config(
+        team_config(team__roles__first__frozen=frozen, loss__kl=0.1, optim__offload="reference")
+    )
+    Learners(config, Policies(config, trainable=True), 64, None)
+    assert bool(moved) != frozen
 
 
 def test_roles_may_have_different_models(tmp_path):

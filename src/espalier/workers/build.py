@@ -133,7 +133,7 @@ def build_workers(
         worker = _on_policies(config, policies, env_hosts, cache_gb=plan.cache_gb)
         return Workers(local, Rollouts(config, loop, worker, local.logprobs), plan)
     weight_store = WeightStore(_scratch(config, stack))
-    engines = stack.enter_context(closing(Engines(config, None, weight_store)))
+    engines = stack.enter_context(closing(Engines(planned, None, weight_store)))
     pushes = Pushes(config, loop, weight_store, engines, local, local.publish)
     return _with_pushes(config, loop, local, _on_engines(config, engines, env_hosts), plan, pushes)
 

@@ -59,7 +59,7 @@ def _builtin(config: Config, checkpoint: Path | None, follows: bool) -> Mapping[
 
 def _vllm(config: Config, checkpoint: Path | None, follows: bool) -> Mapping[str, Engine]:
     settings, sleeps = config.sampler, follows and config.sampler_sleeps
-    if follows:
+    if follows and settings.gpu_memory is None:
         settings = settings.model_copy(update={"gpu_memory": vllm_share(config, sleeps=sleeps)})
     transport = choose_transport(config, pick_device(config.model.device).type) if follows else None
     return {
@@ -77,6 +77,8 @@ def choose_transport(config: Config, device: str) -> str | None:
     cluster = config.cluster
     if device != "cuda" or config.model.lora or config.sampler.transport == "files":
         return None
+    if config.rollout.staleness and not config.rollout.partial:
+        return None  # a push would wait for a new replica's episodes, and that for weights which are gone
     if cluster.pools == "separate":
         return "nccl"
     # IPC needs a learner on each of vLLM's cards, and NCCL cannot have two processes on one.

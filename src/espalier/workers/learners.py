@@ -48,8 +48,11 @@ class Learners:
         self.by_name: dict[str, Learner] = {}
         for name in policies.trained:
             reference = policies.start(policies.settings[name]) if config.needs_reference else None
+            optim = config.optim
+            if reference in policies.values():  # a frozen role samples from it, so it stays on the device
+                optim = optim.model_copy(update={"offload": tuple({*(optim.offload or ())} - {"reference"})})
             self.by_name[name] = Learner(
-                policies[name], config.loss, config.optim, self._decoding, reference, max_tokens
+                policies[name], config.loss, optim, self._decoding, reference, max_tokens
             )
         self._teachers = Teachers(config, policies.teachers, policies)
         self._averages = {

@@ -30,6 +30,7 @@ class MemoryPlan:
         return max(self.learning.total(), self.sampling.total())
 
     def applied_to(self, config: Config) -> Config:
-        """With the choices that it left to the plan filled in, for its learners."""
+        """With the choices that it left to the plan filled in, for its learners and samplers."""
         chosen = {key: getattr(self, key) for key in ("micro_batch_tokens", "checkpointing", "offload")}
-        return replace(config, optim=config.optim.model_copy(update=chosen))
+        sampler = config.sampler.model_copy(update={"gpu_memory": self.vllm_share} if self.vllm_share else {})
+        return replace(config, optim=config.optim.model_copy(update=chosen), sampler=sampler)

@@ -45,11 +45,11 @@ def plan_memory(config: Config, checkpoint: Path | None = None) -> MemoryPlan:
     return plan
 
 
-def vllm_share(config: Config, *, sleeps: bool, checkpoint: Path | None = None) -> float | None:
-    """Of each of its cards in a training run, or None on a CPU. Any of the run's processes may ask."""
+def vllm_share(config: Config, *, sleeps: bool) -> float | None:
+    """Of each of its cards in a training run, or None on a CPU. On Ray each sampler asks for itself."""
     if (hardware := Hardware.here(config)).device == "cpu":
-        return config.sampler.gpu_memory
-    return _plan_run(config, hardware, checkpoint, sleeps=sleeps)[0].vllm_share
+        return None
+    return _plan_run(config, hardware, None, sleeps=sleeps)[0].vllm_share
 
 
 def plan_for(config: Config, hardware: Hardware) -> MemoryPlan:

@@ -28,8 +28,8 @@ METHODS = {
     "C3, normalised": {"credit.name": "c3", "credit.normalize": "group"},
 }
 _MESSAGES = 16
-"""The first messages of a step under every method, so that equal tokens also give about equal updates."""
-_FIRST_TUNING_SEED = 100
+"""The first messages of a step under every method, so that none has a smaller batch of them."""
+_FIRST_TUNING_SEED, _PROBLEMS = 100, 256
 
 
 class Run(NamedTuple):
@@ -132,15 +132,14 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, choices=range(1, _FIRST_TUNING_SEED), default=5, metavar="N")
     parser.add_argument("--tokens", type=int, help="the budget of a run, in place of each task's own")
-    parser.add_argument("--problems", type=int, default=256, help="held out, for each score")
     options = parser.parse_args()
     for task in options.tasks:
         print(f"\n{task}")
         if not (options.out / task).exists():
             warm_up(task, unfinished := options.out / "warming")
             unfinished.rename(options.out / task)
-        describe_start(task, options.out, options.problems)
-        compare(task, options.out, options.seeds, options.tokens or TOKENS[task], options.problems)
+        describe_start(task, options.out, _PROBLEMS)
+        compare(task, options.out, options.seeds, options.tokens or TOKENS[task], _PROBLEMS)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ METHODS = {
 """Each for about so many episodes of a problem. `fork` gets its own from forks at 30% of the turns."""
 SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3}
 CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice"}
+WITHOUT_LUCK = {"grpo": {}, "fork": {}} | {name: {"credit.per_state": True} for name in ("state", "restarts")}
 TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
 
 
@@ -40,7 +41,7 @@ class Task:
     tokens: int
     search: list
     """For each thing that is tuned, what to try. A `shape` is a step's problems and their episodes."""
-    methods: dict = field(default_factory=lambda: {method: {} for method in METHODS})
+    methods: dict
     """With the settings that only they have."""
     reported: dict = field(default_factory=dict)
     """Settings of the five runs that are reported."""
@@ -60,7 +61,9 @@ def sokoban(out):
         each("loss.entropy", 0.1, 0.03),
         each("shape", (4, 16), (2, 32)),
     ]
-    return Task(config | CHOICES | {"eval.episodes": 512, "eval.temperature": 0.5}, 100_000, search)
+    return Task(
+        config | CHOICES | {"eval.episodes": 512, "eval.temperature": 0.5}, 100_000, search, WITHOUT_LUCK
+    )
 
 
 def errands(out):
@@ -85,7 +88,7 @@ def errands(out):
         partial(imitate, expert, "hasty", 150, 1e-3, {"optim.schedule": "linear", "run.steps": 150}),
     )
     search = [each("optim.lr", 5e-4, 1e-3), each("loss.entropy", 0, 0.02), each("shape", (1, 8), (2, 8))]
-    return Task(config | {"model.name": model}, 100_000, search)
+    return Task(config | {"model.name": model}, 100_000, search, WITHOUT_LUCK)
 
 
 def cricket(out):

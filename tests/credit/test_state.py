@@ -98,7 +98,13 @@ def test_the_two_terms_add_up_by_their_weight_and_scale():
     assert State().advantages(tree)["0/1"] == pytest.approx(0.5**0.5 + 1.5**0.5, abs=1e-5)
 
 
-def test_small_gains_in_most_states_do_not_outweigh_a_large_loss_in_one():
-    bold, careful = [0, 0.01, 0.01, 0.01, -1, 0], [0] * 6
-    credit = State(episode_weight=0).advantages(played(("sabcde", bold), ("sabcde", careful)))
-    assert sum(credit[f"0/{turn}"] for turn in range(6)) < 0
+@pytest.mark.parametrize("per_state", [False, True])
+def test_small_gains_outweigh_one_large_loss_only_if_each_state_has_its_own_divisor(per_state):
+    tree = played(("sabcde", [0, 0.01, 0.01, 0.01, -1, 0]), ("sabcde", [0] * 6))
+    credit = State(episode_weight=0, per_state=per_state).advantages(tree)
+    assert (sum(credit[f"0/{turn}"] for turn in range(6)) > 0) == per_state
+
+
+def test_a_divisor_for_each_state_needs_scaling():
+    with pytest.raises(ValueError, match="Remove one"):
+        State(per_state=True, scale=False)

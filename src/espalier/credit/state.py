@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from espalier.credit.graph import DISCOUNT, action_values
 from espalier.credit.rules import Grpo, spread
@@ -18,22 +18,34 @@ class State(Grpo):
     """What a reward keeps of its worth for each turn that it lies ahead. At 0 only the turn's own counts."""
     episode_weight: Annotated[float, Field(ge=0)] = 1.0
     """The weight of GRPO's term beside that of the state."""
+    per_state: bool = False
+    """Divide by each state's own deviation. It learns faster, but takes undue risks where luck decides."""
+
+    @model_validator(mode="after")
+    def _require_an_effect(self) -> Self:
+        if self.per_state and not self.scale:
+            raise ValueError(
+                "credit.per_state chooses a divisor, and credit.scale=false has none. Remove one"
+            )
+        return self
 
     def advantages(self, tree: Tree) -> dict[str, float]:
         of_episodes, states = super().advantages(tree), action_values(tree, self.discount)
         repeated = [met for met in states if len(met) > 1]
         if not (of_episodes and spread(tree.returns) and any(d.parent for met in repeated for d in met)):
             return of_episodes
-        of_states = {d.id: lead for met in repeated for d, lead in zip(met, _centred(met), strict=True)}
-        # One divisor for the group. One for each state would rank its visits, and so overlook rare disasters.
-        divisor = spread(list(of_states.values())) + 1e-6 if self.scale else 1.0
-        return {
-            id: self.episode_weight * own + of_states.get(id, 0.0) / divisor
-            for id, own in of_episodes.items()
-        }
+        leads = [_centred(met) for met in repeated]
+        of_group = spread([lead for own in leads for lead in own.values()])
+        credit = {id: self.episode_weight * own for id, own in of_episodes.items()}
+        for own in leads:
+            deviation = spread(list(own.values())) if self.per_state else of_group
+            for decision, lead in own.items():
+                credit[decision.id] += lead / (deviation + 1e-6 if self.scale else 1.0)
+        return credit
 
 
-def _centred(met: Mapping[Decision, float]) -> list[float]:
+def _centred(met: Mapping[Decision, float]) -> dict[Decision, float]:
+    """Exactly 0 where the values differ by rounding alone."""
     worth = list(met.values())
-    mean = fmean(worth)
-    return [own - mean for own in worth] if spread(worth) else [0.0] * len(worth)
+    mean, differs = fmean(worth), bool(spread(worth))
+    return {decision: (own - mean) * differs for decision, own in met.items()}

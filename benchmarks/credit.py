@@ -118,11 +118,11 @@ def run(task, method, tuned, out, seed=None):
 
 
 def tune(task, method, out):
-    """One thing after the other, from the first settings of each."""
+    """One thing after the other. A change must gain a point, which is less than the noise of any score."""
     best = {key: value for options in task.search for key, value in options[0].items()}
-    for options in task.search:
-        tried = [best | option for option in options]
-        best = max(tried, key=lambda tuned: run(task, method, tuned, out)[-1].score)
+    for option in (option for options in task.search for option in options[1:]):
+        before, after = (run(task, method, tuned, out)[-1].score for tuned in (best, best | option))
+        best = best | option if after > before + 0.01 else best
     return best
 
 

@@ -148,7 +148,7 @@ class Cricket(Env):
         if self.settings.protocol == "choice":
             match = game.match
             # Episodes that agree in these meet the same luck. With the score in it, few states would repeat.
-            state = match.innings and [len(match.innings), match.now.side, match.now.balls, match.now.wickets]
+            state = [(len(match.innings), now.side, now.balls, now.wickets) for now in match.innings[-1:]]
             return Observation(views.as_words(match), choices=replies.words(match), state=state)
         shown = views.fields(game)
         message = {"role": role, "content": views.as_text(shown, game.told)}

@@ -52,7 +52,7 @@ class Gae(Credit):
             mean, deviation = moments(raw, [e.share for e in estimates.values()])
             mean, deviation = (mean, deviation) if spread(raw) else (raw[0], 1.0)
         return {
-            d: (e.advantage - mean) / deviation / (max(1, len(d.drawn)) if self.divide_by_length else 1)
+            d: (e.advantage - mean) / deviation / (max(1, d.sizes.drawn) if self.divide_by_length else 1)
             for d, e in estimates.items()
         }
 

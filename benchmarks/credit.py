@@ -20,7 +20,6 @@ from espalier.base.keys import identity
 
 METHODS = {
     "grpo": lambda episodes: {"credit.name": "grpo", "rollout.group_size": episodes},
-    "fork": lambda episodes: {"credit.name": "fork", "rollout.group_size": max(2, episodes // 4)},
     "state": lambda episodes: {"credit.name": "state", "rollout.group_size": episodes},
     "restarts": lambda episodes: {
         "credit.name": "state",
@@ -28,10 +27,10 @@ METHODS = {
         "rollout.budget_episodes": episodes,
     },
 }
-"""Each for about so many episodes of a problem. `fork` gets its own from forks at 30% of the turns."""
+"""Each for at most so many episodes of a problem."""
 SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3}
 CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice"}
-WITHOUT_LUCK = {"grpo": {}, "fork": {}} | {name: {"credit.per_state": True} for name in ("state", "restarts")}
+WITHOUT_LUCK = {"grpo": {}} | {name: {"credit.per_state": True} for name in ("state", "restarts")}
 TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
 
 

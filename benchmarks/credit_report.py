@@ -14,7 +14,6 @@ TITLES = {
 }
 LINES = {
     "grpo": ("GRPO", "#555555", "s"),
-    "fork": ("fork", "#e69f00", "^"),
     "state": ("state", "#0072b2", "o"),
     "restarts": ("state with restarts", "#009e73", "D"),
 }

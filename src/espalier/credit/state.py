@@ -30,9 +30,11 @@ class State(Grpo):
         return self
 
     def advantages(self, tree: Tree) -> dict[str, float]:
-        of_episodes, states = super().advantages(tree), action_values(tree, self.discount)
-        repeated = [met for met in states if len(met) > 1]
-        if not (of_episodes and spread(tree.returns) and any(d.parent for met in repeated for d in met)):
+        of_episodes = super().advantages(tree)
+        if not (of_episodes and spread(tree.returns)):
+            return of_episodes
+        repeated = [met for met in action_values(tree, self.discount) if len(met) > 1]
+        if not any(decision.parent for met in repeated for decision in met):
             return of_episodes
         leads = [_centred(met) for met in repeated]
         of_group = spread([lead for own in leads for lead in own.values()])

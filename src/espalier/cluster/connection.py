@@ -7,11 +7,11 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from espalier.base.errors import EspalierError, first_line, import_extra
+from espalier.base.threads import start_thread
 from espalier.cluster.placement import Node
 
 _SECONDS = 45
@@ -69,21 +69,15 @@ def _init(ray: Any, address: str, **options: object) -> None:
 
 def _join(ray: Any, address: str) -> None:
     """Ray itself would go on trying for many minutes."""
-    outcome: Future[None] = Future()
 
     def attempt() -> None:
-        try:
-            if address != "auto":
-                host, _, port = address.rpartition(":")
-                socket.create_connection((host.strip("[]"), int(port)), _SECONDS / 3).close()
-            _init(ray, address)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
+        if address != "auto":
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _SECONDS / 3).close()
+        _init(ray, address)
 
-    threading.Thread(target=attempt, daemon=True).start()
     try:
-        outcome.result(_SECONDS)
+        start_thread(attempt).result(_SECONDS)
     except ray.exceptions.AuthenticationError:
         raise EspalierError(
             f"The Ray cluster at cluster.address={address} and this process do not share a token. Set "

@@ -4,15 +4,15 @@ They are outside torch.distributed, and vLLM's own client may be in another envi
 """
 
 import ctypes
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from ctypes import POINTER, byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from espalier.base.threads import start_thread
 
 _UINT8, _FLOAT32, _SUM = 1, 7, 0
 
@@ -64,20 +64,14 @@ class Broadcaster:
 
     def _finish(self, work: Callable[[int], None], timeout: float) -> None:
         """In a thread and a stream of its own, as NCCL would wait for a lost peer for ever."""
-        done = Future[None]()
 
         def run() -> None:
-            try:
-                with torch.cuda.device(self._device):
-                    work((stream := torch.cuda.Stream()).cuda_stream)
-                    stream.synchronize()
-                done.set_result(None)
-            except Exception as error:
-                done.set_exception(error)
+            with torch.cuda.device(self._device):
+                work((stream := torch.cuda.Stream()).cuda_stream)
+                stream.synchronize()
 
-        threading.Thread(target=run, daemon=True).start()
         try:
-            done.result(timeout)
+            start_thread(run).result(timeout)
         except TimeoutError:
             self.close()
             raise TimeoutError(f"NCCL did not finish in {timeout:g} s") from None

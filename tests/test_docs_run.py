@@ -110,7 +110,7 @@ def assert_every_run_learned():
 )
 @pytest.mark.usefixtures("desk")
 def test_a_page(page, command, monkeypatch):
-    if page.stem == "online":  # its config reads no variables
+    if page.stem.startswith("online"):  # their configs read no variables
         monkeypatch.setitem(
             online_config._DEFAULTS["model"], "name", model_with_codes(Path("model").absolute())
         )

@@ -54,8 +54,10 @@ class OnlineConfig:
         return values | {rule.name: dump_settings(rule, rule.name)}
 
 
-def load_online_config(source: Source, overrides: Overrides, rules: Sequence[str] = ()) -> OnlineConfig:
-    """`source` is a preset's name, a file or the sections themselves."""
+def load_online_config(
+    source: Source, overrides: Overrides, rules: Sequence[str] = (), *, stored_rule: str | None = None
+) -> OnlineConfig:
+    """`source` is a preset's name, a file or the sections themselves. `stored_rule` is that of the state."""
     if isinstance(source, str) and not Path(source).exists() and not Path(source).suffix:
         if source not in (known := recipes("online")):
             raise InputError(f"{source} is neither a file nor a preset. {suggest(source, known)}")

@@ -5,7 +5,8 @@ are the whole distribution.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from espalier.base.errors import InputError, NonFiniteError
+from espalier.base.keys import identity
 from espalier.chat.settings import ChatSettings
 from espalier.learn.learner import Learner
 from espalier.learn.losses import Loss, LossInputs
 from espalier.learn.scoring import logprobs_of
 from espalier.learn.settings import OptimSettings
+from espalier.model.adapters import decoder_name
 from espalier.model.decoding import Decoding
-from espalier.model.lora import layer_of
+from espalier.model.lora import layer_of, text_modules
 from espalier.model.policy import Policy
 from espalier.online.frozen_layers import FrozenLayers
 from espalier.online.lessons import Probs
@@ -30,6 +33,13 @@ from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
 
 OPTIM = OptimSettings()
+
+
+def fingerprint(weights: Iterable[tuple[str, Tensor]]) -> str:
+    """A model is known by a sample of its weights, so its folder may move."""
+    return identity(
+        [weight.flatten()[:8].bfloat16().float() for name, weight in weights if "lora_" not in name]
+    )
 
 
 class ActionLoss(Loss):
@@ -125,6 +135,28 @@ class ChoicePolicy:
             "tensors": len(names),
             "parameters": sum(weight.numel() for weight in names.values()),
         }
+
+    def identity(self) -> dict[str, Any]:
+        """What a state is tied to, by the key that sets it."""
+        return {
+            "model.name": fingerprint(self.model.lm.named_parameters()),
+            "model.lora": self.layout() | {"alpha": self.model.adapter.active_peft_config.lora_alpha},
+            "task.codes": list(self.task.action_codes),
+        }
+
+    def migrated(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A state's `identity` and `tensors` as they are written today.
+
+        The first release loaded only the text half of some multimodal models, under shorter names.
+        """
+        lm, text = self.model.lm, text_modules(self.model.lm)
+        half = [(name, weight) for name, weight in lm.named_parameters() if name.rpartition(".")[0] in text]
+        if stored["identity"] is not None and stored["identity"].get("model.name") == fingerprint(half):
+            stored["identity"]["model.name"] = fingerprint(lm.named_parameters())
+        if (tensors := stored["tensors"]) is not None:
+            top = f"{decoder_name(lm)}.layers."
+            stored["tensors"] = {re.sub(r"^model\.layers\.", top, key): one for key, one in tensors.items()}
+        return stored
 
     def _probs(self, prompt: Ids) -> Probs:
         probs = self._logprobs([prompt])[0].exp()

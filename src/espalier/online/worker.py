@@ -2,19 +2,14 @@
 
 import json
 import logging
-import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor
 
 from espalier.base.errors import InputError
-from espalier.base.keys import identity
 from espalier.base.plugins import describe_error
-from espalier.model.adapters import decoder_name
-from espalier.model.lora import text_modules
 from espalier.online.config import OnlineConfig
 from espalier.online.lessons import Feedback, Lesson, Observed
 from espalier.online.policy import ChoicePolicy
@@ -29,41 +24,18 @@ _CLOSE_SECONDS = 60
 
 
 def identity_of(config: OnlineConfig, policy: ChoicePolicy) -> dict[str, Any]:
-    """What a state is tied to. The model is known by a sample of its weights, so its folder may move."""
-    assert config.model.lora is not None
-    return {
-        "model.name": _fingerprint(policy.model.lm.named_parameters()),
-        "model.lora": policy.layout() | {"alpha": config.model.lora.alpha},
-        "task.actions": list(config.task.actions),
-        "task.codes": list(config.task.action_codes),
-        "task.rule": config.rule.name,
-    }
-
-
-def _fingerprint(weights: Iterable[tuple[str, Tensor]]) -> str:
-    return identity(
-        [weight.flatten()[:8].bfloat16().float() for name, weight in weights if "lora_" not in name]
-    )
-
-
-def _migrated(stored: dict[str, Any], policy: ChoicePolicy) -> dict[str, Any]:
-    """The first release loaded only the text half of some multimodal models, under shorter names."""
-    lm, text = policy.model.lm, text_modules(policy.model.lm)
-    half = [(name, weight) for name, weight in lm.named_parameters() if name.rpartition(".")[0] in text]
-    if stored["identity"] is not None and stored["identity"]["model.name"] == _fingerprint(half):
-        stored["identity"]["model.name"] = _fingerprint(lm.named_parameters())
-    if stored["tensors"] is not None:
-        tensors, top = safetensors.torch.load(stored["tensors"]), f"{decoder_name(lm)}.layers."
-        stored["tensors"] = {re.sub(r"^model\.layers\.", top, label): one for label, one in tensors.items()}
-    return stored
+    """What a state is tied to."""
+    return {"task.rule": config.rule.name, "task.actions": list(config.task.actions)} | policy.identity()
 
 
 def load_learned(file: StateFile, config: OnlineConfig, policy: ChoicePolicy) -> OnlineRule:
     """The config's rule on `policy`, as the file has them."""
-    stored, rule = _migrated(file.learned(), policy), config.rule.started(policy)
+    stored = file.learned()
+    stored["tensors"] = stored["tensors"] and safetensors.torch.load(stored["tensors"])
+    stored, rule = policy.migrated(stored), config.rule.started(policy)
     for key, value in identity_of(config, policy).items():
         if stored["identity"] is not None and (old := stored["identity"][key]) != value:
-            was = "" if key == "model.name" else f" ({old})"
+            was = "" if key.endswith(".name") else f" ({old})"
             raise InputError(f"{file.path} was made with another {key}{was}. Use that, or a new state file.")
     if stored["tensors"] is not None:
         policy.restore(stored["tensors"], stored["updates"])

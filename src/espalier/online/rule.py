@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -77,11 +77,34 @@ class Fate:
     target: Probs | None = None
 
 
-def choose(rule: OnlineRule, observation: Observed, step: int, seed: int) -> tuple[int, Probs, Probs]:
-    """The action, the rule's probabilities, and those drawn from. All rules get the same random number."""
+def choose(
+    rule: OnlineRule,
+    observation: Observed,
+    step: int,
+    seed: int,
+    allowed: Collection[int] | None = None,
+    explore: bool = True,
+) -> tuple[int, Probs, Probs]:
+    """The action, the rule's probabilities, and those drawn from. All rules get the same random number.
+
+    The rule's own cover all actions. Those drawn from give nothing to an action that is not `allowed`.
+    """
     probs = _checked(rule, "action_probs", rule.action_probs(observation))
-    behaviour = _checked(rule, "behaviour_probs", rule.behaviour_probs(probs, step))
+    limited = within(probs, allowed)
+    if explore:
+        behaviour = within(_checked(rule, "behaviour_probs", rule.behaviour_probs(limited, step)), allowed)
+    else:
+        behaviour = one_hot(int(np.argmax(limited)), len(probs))
     return _draw(behaviour, derive_seed(seed, "action", step)), probs, behaviour
+
+
+def within(probs: Probs, allowed: Collection[int] | None) -> Probs:
+    """Given that the action is one of `allowed`. They share evenly if they had nothing."""
+    if allowed is None:
+        return probs
+    inside = np.isin(np.arange(len(probs)), list(allowed))
+    kept = inside * np.array(probs) if any(probs[one] for one in allowed) else inside
+    return tuple((kept / kept.sum()).tolist())
 
 
 def teach(rule: OnlineRule, lesson: Lesson, step: int, seed: int) -> Fate:

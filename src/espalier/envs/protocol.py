@@ -110,6 +110,8 @@ class Outcome:
     """Averaged over an episode's turns, then over episodes."""
     feedback: str = ""
     """What was right or wrong, in words. It is for `teacher.context`, and the student never sees it."""
+    results: Sequence[str] = field(default=(), compare=False)
+    """If this ends the episode, what the reply's tool calls returned. Only the viewer shows them."""
 
 
 @dataclass(frozen=True)

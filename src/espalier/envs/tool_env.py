@@ -58,6 +58,13 @@ def _ask_for_a_call(env: object, reply: Reply) -> Outcome:
     return Outcome({}, told, metrics={"valid": False})
 
 
+def _with_results(ending: Outcome, earlier: Sequence[Message], calls: int) -> Outcome:
+    """A result for each call of the last reply."""
+    own = "\n".join(map(str, ending.results)) or "(This call ended the episode.)"
+    unmade = ["(This call was not made.)"] * (calls - len(earlier) - 1)
+    return replace(ending, results=[*(message["content"] for message in earlier), own, *unmade])
+
+
 class ToolEnv(Env):
     """Write `start`, `answer`, and methods marked with `@tool`, which may be `async`.
 
@@ -128,6 +135,8 @@ class ToolEnv(Env):
                 else:
                     metrics.setdefault(f"{RAISED}{getattr(call, 'name', '')}", 1)
             if isinstance(result, Outcome):
+                if result.observation is None:
+                    result = _with_results(result, messages, len(calls))
                 if result.reward is None:
                     return result
                 parts = result.reward if isinstance(result.reward, Mapping) else {"reward": result.reward}

@@ -11,10 +11,11 @@ from espalier.chat.grammar import Constraint
 from espalier.chat.messages import Message, split_thinking
 from espalier.chat.renderer import Renderer
 from espalier.chat.template import Tools
-from espalier.chat.tool_calls import function_of, parse_tool_calls
+from espalier.chat.tool_calls import OPEN, function_of, parse_tool_calls
 from espalier.envs.protocol import Observation, Reply
 from espalier.rollout.settings import RolloutSettings
 from espalier.sample.protocol import Request, Sampler
+from espalier.trace.notes import ANSWER, add_note
 from espalier.trace.record import Decision
 from espalier.trace.routes import end_of_routes
 from espalier.trace.tokens import Tokens
@@ -41,7 +42,16 @@ def as_reply(
     if renderer is not None and not choices:
         opened = not prefill and renderer.opens_thinking(decision.context.tail)
         text = renderer.format.standard(text, opened, observation.tools or tools, decision.truncated)
-    return Reply(text, *split_thinking(text), decision.truncated, decision.tokens)
+    reply = Reply(text, *split_thinking(text), decision.truncated, decision.tokens)
+    note_calls(decision, reply.answer)
+    return reply
+
+
+def note_calls(decision: Decision, answer: str) -> None:
+    """So that its calls can be read without its model's template. `answer` is in the standard form."""
+    if OPEN in answer and answer not in decision.text:
+        calls, written = (parse_tool_calls(text, "auto")[1] for text in (answer, decision.text))
+        add_note(decision, ANSWER, calls != written and answer)
 
 
 def allowed_tokens(constraint: Constraint | None, ids: Sequence[int]) -> list[Sequence[int]] | None:
@@ -122,11 +132,11 @@ class Agent:
         else:
             constraint = choices or self._grammar(decision, observation, observation.tools or tools)
             text = await self.sample(decision, constraint, seed)
-        decision.text = observation.prefill + self._gap(decision, observation, text) + text
+        decision.text = observation.prefill + self.gap(decision, observation, text) + text
         decision.allowed = allowed_tokens(constraint, decision.tokens)
         return as_reply(decision, observation, self.renderer, tools)
 
-    def _gap(self, decision: Decision, observation: Observation, text: str) -> str:
+    def gap(self, decision: Decision, observation: Observation, text: str) -> str:
         """The space that a choice's tokens may have after the prefill."""
         if not (self.renderer and observation.choices and observation.prefill) or text.startswith(" "):
             return ""

@@ -9,10 +9,11 @@ from espalier.chat.messages import split_thinking
 from espalier.envs.protocol import Problem, Reply
 from espalier.rollout.agent import Agent, Memory
 from espalier.rollout.context import RolloutContext
-from espalier.rollout.env_session import EnvState, record_outcome
+from espalier.rollout.env_session import EnvState, record_outcome, record_results
 from espalier.rollout.failures import fail
 from espalier.rollout.group import Branch, Group, fork_names, shown_state
 from espalier.rollout.replay import Given
+from espalier.trace.notes import note_results
 from espalier.trace.record import Decision
 
 
@@ -39,6 +40,7 @@ class AgentBranch(Branch):
         if not self._agent.has_room(context, observation):
             if before is None:
                 raise Failure("context", f"A prompt of {len(context)} tokens is past rollout.context", True)
+            note_results(before, observation.chat)
             await self.session.cut_short(before, "context")
             return False
         self._context = context if context.parent else self.group.openings.setdefault(context.tail, context)
@@ -83,6 +85,7 @@ class AgentBranch(Branch):
         elif decision.turn >= self._settings.max_turns:
             await session.cut_short(decision, "turns")
         if decision.ending is not None:
+            record_results(decision, outcome)
             await session.depict(decision, "picture_after")
         self.memory = replace(self._next_memory, last=decision, answer=reply.answer)
 

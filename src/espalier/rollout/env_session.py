@@ -14,6 +14,7 @@ from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply
 from espalier.rollout.hosting.checks import reward_parts
 from espalier.rollout.hosting.env_host import EnvHost, WorkerEnv
 from espalier.rollout.hosting.local_env import LocalEnv
+from espalier.trace.notes import note_results
 from espalier.trace.record import FEEDBACK, Decision
 
 
@@ -153,6 +154,12 @@ def record_outcome(decision: Decision, outcome: Outcome) -> None:
     decision.metrics, decision.success = {**decision.metrics, **outcome.metrics}, outcome.success
     if outcome.feedback:
         decision.notes = {**decision.notes, FEEDBACK: outcome.feedback}
+
+
+def record_results(last: Decision, outcome: Outcome) -> None:
+    """What came of the calls of an episode's last reply, which no later turn holds."""
+    ending = [{"role": "tool", "content": text} for text in outcome.results]
+    note_results(last, ending if outcome.observation is None else outcome.observation.chat)
 
 
 def added(first: Mapping[str, float] | None, second: Mapping[str, float] | None) -> dict[str, float] | None:

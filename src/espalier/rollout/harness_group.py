@@ -17,6 +17,7 @@ from espalier.rollout.group import Branch, Group
 from espalier.rollout.proxy import recording_proxy
 from espalier.rollout.replay import ForkPoint, Given
 from espalier.rollout.session import RecordingSession
+from espalier.trace.notes import NO_FORK
 from espalier.trace.record import Decision, Tree
 
 _NO_FORK = "A harness keeps its state in its own processes, so it cannot be forked."
@@ -115,7 +116,7 @@ class HarnessGroup(Group[Trial]):
             last.error = verdict.error or f"The trial ended with {verdict.ending} and no reward"
         if is_dropped:
             last.rewards = None
-        last.metrics, last.notes = verdict.metrics, {**last.notes, **verdict.notes}
+        last.metrics, last.notes = verdict.metrics, {**last.notes, **verdict.notes, NO_FORK: _NO_FORK}
 
 
 def _branches(decisions: list[Decision]) -> int:

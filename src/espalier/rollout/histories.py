@@ -9,6 +9,7 @@ from espalier.chat.exchange import Question
 from espalier.chat.messages import Message
 from espalier.chat.renderer import Renderer
 from espalier.chat.tool_calls import function_of
+from espalier.trace.notes import note_results
 from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
 
@@ -24,6 +25,11 @@ class Prompt:
     key: str
     system: str
     has_tools: bool
+
+    def note_refused(self) -> None:
+        """No turn will hold the results that it brings, so the reply that asked for them does."""
+        if self.follows is not None:
+            note_results(self.follows, self.new)
 
 
 class Histories:

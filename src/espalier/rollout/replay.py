@@ -1,6 +1,7 @@
 """The way back to a stored decision, and the replies that are given there in place of drawn ones."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,12 +50,27 @@ class Given:
             for name in _KEPT:
                 setattr(decision, name, getattr(self.stored, name))
         elif self.typed is not None:
-            own = self.typed.removeprefix(observation.prefill)
-            own = own if observation.choices is None else own.strip()
-            if observation.choices is not None and own not in observation.choices:
-                raise InputError(f"Here the reply is one of: {', '.join(observation.choices)}.")
-            decision.text, decision.policy = observation.prefill + own, "typed"
+            own, decision.policy = _own_part(self.typed, observation), "typed"
             decision.tokens = agent.written_ids(own, observation, tools) if agent else ()
+            gap = agent.gap(decision, observation, own) if agent else ""
+            decision.text = observation.prefill + gap + own
         else:
             return None
         return as_reply(decision, observation, agent.renderer if agent else None, tools)
+
+
+def _own_part(typed: str, observation: Observation) -> str:
+    """What follows the prefill. People repeat that or not, and leave out the spaces around it."""
+    prefill, choices = observation.prefill, observation.choices
+    is_repeated = bool(prefill.strip()) and typed.lstrip().startswith(prefill.strip())
+    own = typed
+    if is_repeated:
+        own = typed.lstrip().removeprefix(prefill.strip()).removeprefix(prefill[len(prefill.rstrip()) :])
+    elif re.search(r"[^\W_]\Z|[:,]\Z", prefill) and typed[:1].isalnum():
+        own = f" {typed}"
+    if choices is None:
+        return own if prefill.strip() else own.removeprefix(prefill)
+    offered = {choice.strip(): choice for choice in choices}
+    if (choice := offered.get(typed.strip(), offered.get(own.strip()))) is None:
+        raise InputError(f"Here the reply is one of: {', '.join(choices)}.")
+    return choice

@@ -11,10 +11,11 @@ from espalier.chat.exchange import Answer, Question, RequestError
 from espalier.chat.grammar import Constraint
 from espalier.chat.messages import Message, call_message
 from espalier.chat.reading import ReplyReader
-from espalier.chat.tool_calls import Schema
+from espalier.chat.tool_calls import Schema, render_tool_call
 from espalier.envs.harnessed import Ending, HarnessedSettings
-from espalier.rollout.agent import Agent, allowed_tokens
+from espalier.rollout.agent import Agent, allowed_tokens, note_calls
 from espalier.rollout.histories import Histories, Prompt, side_calls
+from espalier.trace.notes import CALL_IDS, add_note
 from espalier.trace.record import Decision
 from espalier.trace.tokens import Tokens
 
@@ -84,6 +85,10 @@ class Generation:
         return replace(
             self._reader.so_far(self._drawn).named(self.key), prompt_tokens=len(self.decision.context)
         )
+
+    def note_calls(self, answer: Answer) -> None:
+        note_calls(self.decision, "\n".join([answer.text, *map(render_tool_call, answer.calls)]))
+        add_note(self.decision, CALL_IDS, [call.id for call in answer.calls])
 
     def message(self, answer: Answer) -> Message:
         """The reply, as a client sends it back."""
@@ -187,10 +192,12 @@ class RecordingSession(Session):
             self.spent.set()
         if 0 < self._settings.max_no_tool <= self._without_tool:
             self.spent.set()
-        if self.spent.is_set():
-            raise InputError("This trial has had all of its turns.")
         prompt = self._histories.prompt(question)
+        if self.spent.is_set():
+            prompt.note_refused()
+            raise InputError("This trial has had all of its turns.")
         if len(prompt.context) > agent.prompt_limit:
+            prompt.note_refused()
             self.ending = "overlong"
         generation = self._generation(question, prompt)
         generation.key = self._seed(self._requests)
@@ -228,6 +235,7 @@ class RecordingSession(Session):
             self.spent.set()
             raise EspalierError("The sampler failed.") from None
         answer, decision.allowed = generation.whole(), allowed_tokens(generation.constraint, decision.tokens)
+        generation.note_calls(answer)
         self._replies.append((prompt, decision))
         if is_unwanted():
             decision.untrained = "undelivered"

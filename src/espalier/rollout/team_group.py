@@ -12,7 +12,7 @@ from espalier.chat.tool_calls import OPEN
 from espalier.envs.protocol import Observation, Problem, Reply
 from espalier.rollout.agent import Memory
 from espalier.rollout.context import Ending, RolloutContext
-from espalier.rollout.env_session import EnvSession, EnvState, record_outcome
+from espalier.rollout.env_session import EnvSession, EnvState, record_outcome, record_results
 from espalier.rollout.failures import fail
 from espalier.rollout.group import Branch, Group
 from espalier.rollout.replay import Given
@@ -132,6 +132,8 @@ class TeamBranch(Branch):
             chat = [*prompt.view.chat, {"role": "assistant", "content": reply.text}, results]
             view = Observation(chat, None, seen.prefill, prompt.view.tools)
             self.prompt = _Prompt(view, context, seen.chat, prompt.calls + 1)
+        if decision.ending is not None:
+            record_results(decision, outcome)
 
     async def _own_session(self) -> EnvSession:
         if self._session is None:

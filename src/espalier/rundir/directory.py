@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 FORMAT = 1
 SET_ASIDE = "set-aside"
+STAGES = "stages"
+"""The folder of the stages before the last, and the key of the provenance that names them all."""
 
 
 class RunDirectory:

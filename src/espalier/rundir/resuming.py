@@ -43,6 +43,8 @@ class Request:
     recipe: str | None
     later: Sequence[Config] = ()
     """The stages that follow, whose validation problems are held out too."""
+    stages: Sequence[str] = ()
+    """The names of all the stages in order, if there are several."""
 
     @classmethod
     def of(cls, config: Config, source: Source, overrides: Overrides, stage: str | None = None) -> Self:

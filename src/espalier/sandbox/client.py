@@ -138,6 +138,11 @@ class Sandbox:
         self._request("take", folder=folder, names=list(names), whole=limit is None, limit=limit or 2**40)
         await self._answer(into.write)
 
+    async def texts(self, folder: str, into: IO[bytes], largest: int, limit: int) -> None:
+        """A tar archive of the files of at most `largest` bytes, up to `limit` in all."""
+        self._request("texts", folder=folder, largest=largest, limit=limit)
+        await self._answer(into.write)
+
     async def survey(self, folder: str) -> tuple[dict[str, int], list[str]]:
         """When each path in a folder last changed, and where git histories lie."""
         self._request("survey", folder=folder)

@@ -117,6 +117,20 @@ def take(folder: str, names: list[str], whole: bool, limit: int) -> dict[str, An
     return {}
 
 
+def texts(folder: str, largest: int, limit: int) -> dict[str, Any]:
+    """An archive of as many small files as fit the limit, from outside hidden folders and packages."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "node_modules")))
+        for path in (Path(parent, name) for name in files):
+            status = path.lstat()
+            is_plain = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
+            if is_plain and status.st_size <= min(largest, limit):
+                limit -= status.st_size + 4 * tarfile.BLOCKSIZE
+                names.append(str(path.relative_to(folder)))
+    return take(folder, names, True, 2**40)
+
+
 def survey(folder: str) -> dict[str, Any]:
     """When each path last changed. Histories are listed apart, and not entered."""
     stamps, histories = {}, []
@@ -314,7 +328,7 @@ def main() -> None:
     if os.getpid() != 1:
         sys.exit("The warden ends every process that it can see, so it runs only as process 1 of a sandbox.")
     requests: dict[str, Callable[..., Any]] = {
-        f.__name__: f for f in (begin, put, take, survey, remove, read, run)
+        f.__name__: f for f in (begin, put, take, texts, survey, remove, read, run)
     }
     while True:
         kind, _, body = _receive()

@@ -7,7 +7,7 @@ from pathlib import Path
 from espalier.base.errors import InputError
 from espalier.data.memory import store_rows
 from espalier.evaluate.mixture import Mixture
-from espalier.rundir.directory import RunDirectory
+from espalier.rundir.directory import STAGES, RunDirectory
 from espalier.rundir.held_out import write_split
 from espalier.rundir.provenance import check_same_inputs, freeze, write_frozen
 from espalier.rundir.resuming import Request, resumed_config
@@ -18,7 +18,6 @@ from espalier.training.recorder import Recorder
 
 _log = logging.getLogger(__name__)
 
-STAGES = "stages"
 _LEFTOVERS = {STAGES, ".lock", ".summary.json.partial", ".config.yaml.partial", ".DS_Store"}
 
 
@@ -43,6 +42,8 @@ class RunSetup:
         directory, self._frozen = self._directory, freeze(self.config, problems)
         stored = directory.frozen_config()["provenance"] if self.is_resumed else None
         self._frozen["provenance"]["given"] = stored.get("given") if stored else self._request.to_dict()
+        if self._request.stages:
+            self._frozen["provenance"][STAGES] = list(self._request.stages)
         if self.is_resumed:
             check_same_inputs(directory, self._frozen)
             directory.checkpoints.clear_partial()

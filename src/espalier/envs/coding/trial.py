@@ -8,10 +8,13 @@ import math
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any
 
+from espalier.base.threads import in_thread
 from espalier.data.text import read_text
+from espalier.envs.coding.changes import LARGEST_FILE, diff_of
 from espalier.envs.coding.harness import FOLDER, INSTRUCTION, Harness, harness_variables
 from espalier.envs.coding.images import Workspace, open_workspace
 from espalier.envs.coding.task import Phase, Task, with_defaults
@@ -20,6 +23,7 @@ from espalier.sandbox.backend import RequestFailed, SandboxError
 from espalier.sandbox.client import CommandResult, Tunnel
 from espalier.sandbox.settings import Mount, SandboxSettings
 from espalier.sandbox.waiting import Clock
+from espalier.trace.notes import DIFF
 
 Work = Callable[[Workspace], Awaitable[CommandResult]]
 
@@ -27,6 +31,7 @@ _REWARDS = "/logs/verifier"
 _VERIFIER_SECONDS = 600
 _KEPT_OUTPUT = 2**16
 _KEPT_WORK = 2**22
+_KEPT_ORIGINALS = 2**26
 _IDLE = CommandResult("exited", 0, "")
 _FRESH_HISTORY = """command -v git > /dev/null || exit 0
 git init -q && git add -A && git -c user.name=task -c user.email= commit -q --allow-empty -m 'The task'"""
@@ -50,8 +55,10 @@ async def run_trial(
     clock = Clock(timeout := asyncio.timeout(settings.start_timeout))
     try:
         async with timeout, open_workspace(task, settings, mounts, clock) as workspace:
-            with tempfile.TemporaryFile() as history:
+            with tempfile.TemporaryFile() as history, tempfile.TemporaryFile() as originals:
                 before = await _hide_history(workspace, history)
+                with suppress(RequestFailed):  # the diff then shows whole files
+                    await workspace.sandbox.texts(workspace.workdir, originals, LARGEST_FILE, _KEPT_ORIGINALS)
                 spent = time.monotonic() - start - clock.waited
                 timeout.reschedule(asyncio.get_running_loop().time() + settings.deadline - spent)
                 has_begun = True
@@ -62,6 +69,8 @@ async def run_trial(
                 if late and not grade_late:
                     return _failed("timeout", late, notes)
                 notes |= await _keep_work(workspace, before, history)
+                if "work" in notes:
+                    notes[DIFF] = await in_thread(diff_of, notes, originals, before)
             verdict = await _verify(task, workspace, notes)
     except TimeoutError:
         if has_begun:

@@ -115,7 +115,8 @@ class Cricket(Env):
         else:
             calls = read_calls(reply.answer, TOOLS)
         game.take_turn(calls)
-        return self._outcome(before, "tool" if calls else "user", valid=game.error is None)
+        has_called = calls and self.settings.protocol == "tools"
+        return self._outcome(before, "tool" if has_called else "user", valid=game.error is None)
 
     def cut_short(self) -> Outcome:
         before = self.game.rubrics()
@@ -166,7 +167,8 @@ class Cricket(Env):
         if self._model is not None:
             metrics["opponent_fallbacks"] = self._model.fallbacks / max(1, self._model.decisions)
         has_won = completed and game.match.winner == 0 and not game.is_forfeited
-        return Outcome(reward, success=has_won, metrics=metrics)
+        results = ["\n".join([*game.told, views.scoreboard(game)])] if role == "tool" else []
+        return Outcome(reward, success=has_won, metrics=metrics, results=results)
 
 
 def _problem(place: str, row: dict[str, Any]) -> dict[str, int]:

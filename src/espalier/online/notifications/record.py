@@ -12,6 +12,7 @@ from espalier.online.notifications.harness import Played
 from espalier.online.notifications.stream import REGIMES, ROUTES
 from espalier.rundir.directory import FORMAT, RunDirectory
 from espalier.rundir.provenance import write_frozen
+from espalier.trace.notes import ACTIONS, NO_FORK, TRAINED
 from espalier.trace.record import Decision, Tree
 from espalier.trace.store import write_trees
 from espalier.trace.tokens import Tokens
@@ -32,7 +33,8 @@ def record_stream(
     directory.trace_file(1).parent.mkdir(exist_ok=True)
     blocks = [played[start : start + STEP_DECISIONS] for start in range(0, len(played), STEP_DECISIONS)]
     for step, block in enumerate(blocks, 1):
-        write_trees(directory.trace_file(step), [Tree([_decision(one, code_ids)]) for one in block], step)
+        trees = [Tree([_decision(one, code_ids, played[-1].updates)]) for one in block]
+        write_trees(directory.trace_file(step), trees, step)
     rows = [{"step": step, **_scores(block)} for step, block in enumerate(blocks, 1)]
     write_log(directory.metrics_file, rows)
     right = [one.route == one.event.preference for one in played]
@@ -74,7 +76,18 @@ def _scores(played: Sequence[Played]) -> dict[str, Any]:
     }
 
 
-def _decision(one: Played, code_ids: Sequence[int]) -> Decision:
+def viewer_notes(fate: str, updates: int) -> dict[str, Any]:
+    """Of a decision in a stream that made so many `updates`."""
+    trained = f"no: its feedback is {fate}" if updates else "no: this rule changed no weights"
+    trained = "only if it was replayed later" if updates and fate == "stored" else trained
+    return {
+        ACTIONS: ROUTES,
+        TRAINED: "yes" if fate == "learned" else trained,
+        NO_FORK: "An online decision is made once, so it cannot be forked.",
+    }
+
+
+def _decision(one: Played, code_ids: Sequence[int], updates: int) -> Decision:
     """Late feedback is attached to the decision that earned it. Without any, that is unscored."""
     heard = one.released is not None
     return Decision(
@@ -100,5 +113,6 @@ def _decision(one: Played, code_ids: Sequence[int]) -> Decision:
             "probs": one.probs,
             "behaviour": one.behaviour,
             "target": one.fate.target,
+            **viewer_notes(one.fate.word, updates),
         },
     )

@@ -76,10 +76,13 @@ class FunctionSession(Session):
         if self._is_closed or self._replay.is_lost:
             raise InputError("This episode is over." if self._is_closed else _LOST)
         self.limit = "context" if len(prompt.context) > agent.prompt_limit else None
+        if self.limit:
+            prompt.note_refused()
         generation = self._generation(question, prompt)
         stored = self._replay.take(key := request_key(question, is_trained), prompt.context)
         if stored is None and len(self._names) >= agent.settings.max_turns:
             self.limit = "turns"
+            prompt.note_refused()
             raise InputError(f"This episode has had its rollout.max_turns={agent.settings.max_turns} calls.")
         unused = (name for n in count(1) if (name := f"{key}-{n:06}") not in self._names)
         generation.key = name = stored.notes[REQUEST] if stored else next(unused)
@@ -154,7 +157,8 @@ class FunctionSession(Session):
 
     def _remember(self, call: _Call) -> None:
         generation = call.generation
-        if not (answer := generation.whole()).stop:  # the ids would show a stop that the agent never got
+        generation.note_calls(answer := generation.whole())
+        if not answer.stop:  # the ids would show a stop that the agent never got
             self._histories.add(call.prompt, generation.decision, generation.message(answer))
 
 

@@ -46,7 +46,14 @@ def _outcome(outcome: object, name: str) -> Outcome:
         None if outcome.success is None else bool(outcome.success),
         {key: value for key, value in metrics.items() if abs(value) < _LARGEST_METRIC},
         valid_text(str(outcome.feedback or "")),
+        _texts(outcome.results, name),
     )
+
+
+def _texts(results: object, name: str) -> tuple[str, ...]:
+    if isinstance(results, str) or not isinstance(results, Sequence):
+        raise _wrong_type(name, results, "a list of strings as results")
+    return tuple(valid_text(str(result)) for result in results)
 
 
 def _reward(reward: Any, name: str) -> float | dict[str, float] | None:

@@ -17,10 +17,8 @@ from espalier.rollout.group import Branch, Group
 from espalier.rollout.proxy import recording_proxy
 from espalier.rollout.replay import ForkPoint, Given
 from espalier.rollout.session import RecordingSession
-from espalier.trace.notes import NO_FORK
+from espalier.trace.notes import HARNESS_IS_NOT_FORKED, NO_FORK
 from espalier.trace.record import Decision, Tree
-
-_NO_FORK = "A harness keeps its state in its own processes, so it cannot be forked."
 
 
 class Trial(Branch):
@@ -31,7 +29,7 @@ class Trial(Branch):
         return not self.decisions
 
     async def fork(self, names: Sequence[str]) -> list[Self]:
-        raise InputError(_NO_FORK)
+        raise InputError(HARNESS_IS_NOT_FORKED)
 
     async def take_turn(self, given: Given) -> None:
         self.decisions = await self._group.run_trial(self._number)
@@ -64,7 +62,7 @@ class HarnessGroup(Group[Trial]):
             return await self._play_starts()
 
     async def fork(self, point: ForkPoint) -> Tree:
-        raise InputError(_NO_FORK)
+        raise InputError(HARNESS_IS_NOT_FORKED)
 
     async def run_trial(self, number: int) -> list[Decision]:
         if stored := self._cache.take(self.problem, self.index, number):
@@ -116,7 +114,10 @@ class HarnessGroup(Group[Trial]):
             last.error = verdict.error or f"The trial ended with {verdict.ending} and no reward"
         if is_dropped:
             last.rewards = None
-        last.metrics, last.notes = verdict.metrics, {**last.notes, **verdict.notes, NO_FORK: _NO_FORK}
+        last.metrics, last.notes = (
+            verdict.metrics,
+            {**last.notes, **verdict.notes, NO_FORK: HARNESS_IS_NOT_FORKED},
+        )
 
 
 def _branches(decisions: list[Decision]) -> int:

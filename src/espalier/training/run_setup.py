@@ -42,8 +42,8 @@ class RunSetup:
         directory, self._frozen = self._directory, freeze(self.config, problems)
         stored = directory.frozen_config()["provenance"] if self.is_resumed else None
         self._frozen["provenance"]["given"] = stored.get("given") if stored else self._request.to_dict()
-        if self._request.stages:
-            self._frozen["provenance"][STAGES] = list(self._request.stages)
+        if stages := self._request.stages or (stored or {}).get(STAGES):
+            self._frozen["provenance"][STAGES] = list(stages)
         if self.is_resumed:
             check_same_inputs(directory, self._frozen)
             directory.checkpoints.clear_partial()

@@ -12,7 +12,7 @@ from espalier.online.notifications.harness import Played
 from espalier.online.notifications.stream import REGIMES, ROUTES
 from espalier.rundir.directory import FORMAT, RunDirectory
 from espalier.rundir.provenance import write_frozen
-from espalier.trace.notes import ACTIONS, NO_FORK, TRAINED
+from espalier.trace.notes import lesson_notes
 from espalier.trace.record import Decision, Tree
 from espalier.trace.store import write_trees
 from espalier.trace.tokens import Tokens
@@ -76,17 +76,6 @@ def _scores(played: Sequence[Played]) -> dict[str, Any]:
     }
 
 
-def viewer_notes(fate: str, updates: int) -> dict[str, Any]:
-    """Of a decision in a stream that made so many `updates`."""
-    trained = f"no: its feedback is {fate}" if updates else "no: this rule changed no weights"
-    trained = "only if it was replayed later" if updates and fate == "stored" else trained
-    return {
-        ACTIONS: ROUTES,
-        TRAINED: "yes" if fate == "learned" else trained,
-        NO_FORK: "An online decision is made once, so it cannot be forked.",
-    }
-
-
 def _decision(one: Played, code_ids: Sequence[int], updates: int) -> Decision:
     """Late feedback is attached to the decision that earned it. Without any, that is unscored."""
     heard = one.released is not None
@@ -113,6 +102,6 @@ def _decision(one: Played, code_ids: Sequence[int], updates: int) -> Decision:
             "probs": one.probs,
             "behaviour": one.behaviour,
             "target": one.fate.target,
-            **viewer_notes(one.fate.word, updates),
+            **lesson_notes(ROUTES, one.fate.word, updates),
         },
     )

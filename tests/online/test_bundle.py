@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import HfApi
 
 import espalier
 from espalier.online.bundle import export
@@ -19,6 +20,7 @@ from espalier.online.rule import replay_rng, teach
 from espalier.online.state import StateFile
 from espalier.online.worker import load_learned
 
+from support.hub import hub  # noqa: F401
 from support.online import small_task
 
 HERE = Path(__file__).parent
@@ -123,12 +125,26 @@ def test_the_sample_in_the_docs(bundle):
     assert subprocess.check_output(code, cwd=bundle.parent, text=True).endswith(" None\n")
 
 
-def test_a_bundle_that_differs_from_torch_is_not_published(bundle, tmp_path, monkeypatch):
+@pytest.fixture
+def _traced_already(bundle, monkeypatch):
     def others_graphs(policy, folder, is_split):
         for graph in bundle.glob("*.onnx"):
             shutil.copy(graph, folder)
 
     monkeypatch.setattr(export, "write_graphs", others_graphs)
+
+
+@pytest.mark.usefixtures("_traced_already")
+def test_a_bundle_names_the_commit_of_its_model(hub, tmp_path):  # noqa: F811
+    hub.private = False
+    hub.files = {path.name: path.read_bytes() for path in Path(task()["model"]["name"]).iterdir()}
+    espalier.export_online(task(), ["model.name=me/model"], out=tmp_path / "out")
+    named = json.loads((tmp_path / "out/manifest.json").read_text())["model"]
+    assert named == {"name": "me/model", "revision": HfApi().model_info("me/model").sha}
+
+
+@pytest.mark.usefixtures("_traced_already")
+def test_a_bundle_that_differs_from_torch_is_not_published(tmp_path):
     with pytest.raises(espalier.EspalierError, match="from torch's, so it was not written"):
         espalier.export_online(task(), ["model.lora.alpha=80"], out=tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -52,14 +52,19 @@ def fingerprint(config: Config, checkpoint: Path | None, player: str | None = No
     return found | {"the version of Espalier": metadata.version("espalier-rl")}
 
 
+def commit_at_hand(name: str, revision: str | None) -> str | None:
+    """The commit that the hub's cache has for a revision, or else the revision as it was given."""
+    with suppress(ValueError):
+        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(cached).parent.name
+    return revision
+
+
 def weights_of(name: str, revision: str | None = None) -> str:
     """A folder by its files, an adapter with its base, and a model on the hub by the commit at hand."""
     folder = Path(name)
     if not folder.is_dir():
-        with suppress(ValueError):
-            if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
-                revision = Path(cached).parent.name
-        return identity([name, revision])
+        return identity([name, commit_at_hand(name, revision)])
     files = [*folder.iterdir(), *(folder / ROLES).rglob("*")]
     sums = {
         str(file.relative_to(folder)): checksum(file)

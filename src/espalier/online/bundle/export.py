@@ -26,6 +26,7 @@ from espalier.online.rule import OnlineRule, replay_rng, teach
 from espalier.online.rules import OnlineSdft
 from espalier.online.state import StateFile
 from espalier.online.worker import identity_of, load_learned
+from espalier.rundir.fingerprints import commit_at_hand
 
 _log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _write(config: OnlineConfig, policy: ChoicePolicy, bundle: Path) -> dict[str
         "identity": identity(identity_of(config, policy)),
         "model": {
             "name": Path(name).name if Path(name).is_dir() else name,
-            "revision": getattr(policy.model.lm.config, "_commit_hash", None) or config.model.revision,
+            "revision": None if Path(name).is_dir() else commit_at_hand(name, config.model.revision),
         },
         "lora": {"rank": lora.rank, "alpha": lora.alpha, **policy.layout()}
         | {"shapes": {name: list(weight.shape) for name, weight in policy.model.masters.items()}},

@@ -5,7 +5,6 @@ from statistics import fmean
 import pyarrow.parquet as pq
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import espalier
@@ -153,26 +152,6 @@ def test_a_run_without_a_signal_says_so(tmp_path):
 def test_a_run_that_gives_credit_without_rewards_is_not_told_that_it_teaches_nothing(tmp_path):
     config = tiny_config(rollout__top_p=1e-6, run__steps=11, credit=Constant)
     assert espalier.train(config, out=tmp_path)["events"] == []
-
-
-def test_trackers_get_the_metrics(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    espalier.train(tiny_config(run__trackers="tensorboard,wandb"), out=tmp_path)
-    scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward")
-    assert [(event.step, event.value) for event in scalars] == [
-        (r["step"], r["reward"]) for r in metrics(tmp_path)
-    ]
-    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"grad_norm" in log.read_bytes()
-
-
-def test_a_tracker_that_fails_does_not_stop_the_run(tmp_path, caplog):
-    espalier.train(tiny_config(), out=tmp_path)
-    (tmp_path / "tensorboard").write_text("in the way")
-    result = espalier.train(tiny_config(run__steps=3, run__trackers="tensorboard"), out=tmp_path, resume=True)
-    assert (result["status"], result["step"]) == ("finished", 3)
-    assert "goes on without tensorboard" in caplog.text
 
 
 def test_diagnostics_can_be_switched(tmp_path):

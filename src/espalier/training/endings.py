@@ -23,7 +23,7 @@ def end(recorder: Recorder, save: Callable[[], None], reason: str | None = None)
     """With a reason, it stopped early."""
     save()
     recorder.log()
-    recorder.end("stopped" if reason else "finished", reason)
+    recorder.end("stopped" if reason else "finished", reason, has_failed=False)
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def end_after(error: BaseException, recorder: Recorder, save: Callable[[], None]
     if unsaved and _reason(told) not in unsaved:
         _log.warning("%s", unsaved)
     try:
-        recorder.end("stopped" if isinstance(told, RunStopped) else "failed", _reason(told))
+        recorder.end("stopped" if isinstance(told, RunStopped) else "failed", _reason(told), has_failed=True)
         recorder.log()
     except Exception as failure:
         _log.warning("The run's ending could not be written: %s", failure)

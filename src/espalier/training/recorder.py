@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class Recorder:
         """The step that each rollback went to."""
         self.row: Mapping[str, Any] = {}
         """The metrics of `step`. They join the log once it has been validated."""
-        self._trackers: Trackers | None = None
+        self._trackers, self._has_failed = Trackers(config), True
         self.summary: dict[str, Any] = {
             "format": FORMAT,
             "status": "running",
@@ -75,7 +75,12 @@ class Recorder:
         self.row = self._logged if self._logged.get("step", 0) == self.step else dict(state["row"])
 
     def open_trackers(self, stack: ExitStack) -> None:
-        self._trackers = stack.enter_context(closing(Trackers(self._config, self.directory.path, self.step)))
+        stack.callback(
+            lambda: self._trackers.close(
+                self.summary["status"], self.summary["reason"], has_failed=self._has_failed
+            )
+        )
+        self._trackers.open(self.directory, self._history())
 
     def roll_back(self, step: int, keep: Sequence[int]) -> None:
         """What came later is set aside, but for the checkpoints that are not in `keep`."""
@@ -83,6 +88,8 @@ class Recorder:
         self.step, self.row = step, {}
         rewind(self.directory, step, "rollback", keep)
         self._after_rewind()
+        self._trackers.close("rolled back", f"A guard went back to step {step}.", has_failed=True)
+        self._trackers.open(self.directory, self._history())
 
     def start_trace(self, batch: Batch, step: int, worker: RolloutWorker) -> WriteTrace | None:
         """For `record_step`, if the step's trace is to be stored."""
@@ -113,11 +120,13 @@ class Recorder:
             return
         if row["step"] == self._logged.get("step"):
             write_log(self.directory.metrics_file, [*self.directory.metrics()[:-1], row])
+            self._trackers.log(
+                {name: row[name] for name in row.keys() - self._logged} | {"step": row["step"]}
+            )
         else:
             append_log(self.directory.metrics_file, [row])
-        self._logged = row
-        if self._trackers:
             self._trackers.log(row)
+        self._logged = row
 
     def score_start(self, evaluate: Callable[..., Score]) -> None:
         """The baselines and the untrained model, so that no model worse than its start is handed over."""
@@ -143,10 +152,9 @@ class Recorder:
         path = self.directory.eval_file(self.step)
         path.parent.mkdir(exist_ok=True)
         write_text(path, json.dumps({**score.to_dict(), "by_problem": score.by_problem}))
-        parts = score.parts.items()
-        return _columns(score) | {
-            f"parts/{name}/{k}": v for name, own in parts for k, v in _columns(own).items()
-        }
+        if not self.step:  # the log has no row for it
+            self._trackers.log({"step": 0, **_columns(score)})
+        return _columns(score)
 
     def note(self, step: int, kind: str, message: str) -> None:
         if self.add_event(step, kind, message):
@@ -173,8 +181,9 @@ class Recorder:
         self.checkpoints.save(self.step, write, dict(state, rollbacks=self.rollbacks, row=row, events=events))
         return self.checkpoints.path(self.step)
 
-    def end(self, status: str, reason: str | None = None) -> None:
+    def end(self, status: str, reason: str | None, *, has_failed: bool) -> None:
         self.summary |= {"status": status, "reason": reason}
+        self._has_failed = has_failed
         self._prune()
 
     def _prune(self) -> None:
@@ -195,6 +204,13 @@ class Recorder:
         scores["after"] = directory.score(summary["step"]) if summary["step"] else None
         directory.write_summary(summary)
 
+    def _history(self) -> list[dict[str, Any]]:
+        start = self.directory.score(0)
+        return [
+            *([{"step": 0, **_columns(Score.from_dict(start))}] if start else []),
+            *self.directory.metrics(),
+        ]
+
     def _after_rewind(self) -> None:
         step, self._logged = self.step, next(reversed(self.directory.metrics()), {})
         self.summary |= {"step": step, "suspect": [one for one in self.summary["suspect"] if one <= step]}
@@ -204,4 +220,5 @@ class Recorder:
 def _columns(score: Score) -> dict[str, Any]:
     taught = {f"eval/{KL_TO_TEACHER}": kl["mean"]} if (kl := score.details.get(KL_TO_TEACHER)) else {}
     values, names = score.to_dict(), ("score", "n", "low", "high", "loss")
-    return {f"eval/{name}": values[name] for name in names if name in values} | taught
+    parts = {f"parts/{name}/{k}": v for name, own in score.parts.items() for k, v in _columns(own).items()}
+    return {f"eval/{name}": values[name] for name in names if name in values} | taught | parts

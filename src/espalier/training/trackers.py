@@ -3,47 +3,59 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import import_extra
 from espalier.base.keys import identity
 from espalier.config.model import Config
+from espalier.rundir.directory import SET_ASIDE, RunDirectory
 
 _log = logging.getLogger(__name__)
 
+Row = Mapping[str, Any]
+
 
 class _TensorBoard:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    def __init__(self, directory: RunDirectory, config: Config, history: Sequence[Row]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        first_new = history[-1]["step"] + 1 if history else 0
+        self._writer = SummaryWriter(str(directory.path / "tensorboard"), purge_step=first_new)
 
-    def log(self, row: Mapping[str, float]) -> None:
-        for name, value in row.items():
+    def log(self, row: Row) -> None:
+        for name, value in _numbers(row).items():
             self._writer.add_scalar(name, value, row["step"])
 
-    def close(self) -> None:
+    def close(self, ending: Row, has_failed: bool) -> None:
         self._writer.close()
 
 
 class _WandB:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    """It cannot forget a step. So once steps are set aside, a new run of the group takes those that stand."""
+
+    def __init__(self, directory: RunDirectory, config: Config, history: Sequence[Row]) -> None:
+        folder = directory.path.resolve()
+        group = identity([str(folder), (folder / ".lock").stat().st_mtime_ns])
+        rewinds = len([*folder.glob(f"{SET_ASIDE}/*/{directory.metrics_file.name}")])
         self._run = import_extra("wandb", "wandb").init(
             project=os.environ.get("WANDB_PROJECT", "espalier"),
-            name=folder.resolve().name,
-            id=identity([str(folder.resolve()), (folder / ".lock").stat().st_mtime_ns]),
+            name=folder.name,
+            group=os.environ.get("WANDB_RUN_GROUP", f"{folder.name}-{group[:6]}"),
+            id=f"{group}-{rewinds}" if rewinds else group,
             resume="allow",
             dir=folder,
             config=config.to_dict(),
         )
-        self._run.define_metric("*", step_metric="step")  # its own counter cannot go back after a rollback
+        self._run.define_metric("*", step_metric="step")
+        for row in () if self._run.resumed else history:
+            self.log(row)
 
-    def log(self, row: Mapping[str, float]) -> None:
-        self._run.log(dict(row))
+    def log(self, row: Row) -> None:
+        self._run.log(_numbers(row))
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, ending: Row, has_failed: bool) -> None:
+        self._run.summary.update(dict(ending))
+        self._run.finish(exit_code=int(has_failed))
 
 
 _KINDS: dict[str, type[_TensorBoard | _WandB]] = {"tensorboard": _TensorBoard, "wandb": _WandB}
@@ -55,17 +67,27 @@ def check_installed(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    def __init__(self, config: Config, folder: Path, step: int) -> None:
-        started = {name: _attempt(name, _KINDS[name], folder, config, step) for name in config.run.trackers}
-        self._open = {name: tracker for name, tracker in started.items() if tracker is not _FAILED}
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._open: dict[str, _TensorBoard | _WandB] = {}
 
-    def log(self, row: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-        self._open = {n: t for n, t in self._open.items() if _attempt(n, t.log, numbers) is not _FAILED}
+    def open(self, directory: RunDirectory, history: Sequence[Row]) -> None:
+        """`history` has the rows that stand. Whatever a tracker holds of later steps no longer counts."""
+        for name in self._config.run.trackers:
+            if (tracker := _attempt(name, _KINDS[name], directory, self._config, history)) is not _FAILED:
+                self._open[name] = tracker
 
-    def close(self) -> None:
-        for name, tracker in self._open.items():
-            _attempt(name, tracker.close)
+    def log(self, row: Row) -> None:
+        self._open = {n: t for n, t in self._open.items() if _attempt(n, t.log, row) is not _FAILED}
+
+    def close(self, status: str, reason: str | None, *, has_failed: bool) -> None:
+        closing, self._open = self._open, {}
+        for name, tracker in closing.items():
+            _attempt(name, tracker.close, {"status": status, "reason": reason}, has_failed)
+
+
+def _numbers(row: Row) -> dict[str, float]:
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
 
 _FAILED = object()

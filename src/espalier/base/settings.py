@@ -11,14 +11,14 @@ from espalier.base.secrets import masked
 
 _OTHER_NAMES = {
     "learning_rate": "lr",
-    "num_generations": "group_size",
-    "max_completion_length": "max_tokens",
     "max_new_tokens": "max_tokens",
     "system_prompt": "system",
     "prompt": "system",
     "lambda": "lam",
+    "top_k": "k",
+    "top_p": "p",
 }
-"""What other trainers call our keys, for suggestions."""
+"""Common names for a key of the same section, for suggestions."""
 
 OPERATIONAL = "changes how episodes are run, and none of their results"
 """With `Annotated`, marks an `env` setting that may change while stored scores are still used."""
@@ -60,15 +60,17 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=BaseModel)
 
 
-def parse_settings(kind: type[S], values: Mapping[str, Any], section: str) -> S:
-    """Validate the values of one config section, such as `rollout`."""
+def parse_settings(
+    kind: type[S], values: Mapping[str, Any], section: str, advice: Mapping[str, str] | None = None
+) -> S:
+    """Validate the values of one config section, such as `rollout`. `advice` is for unknown keys, by name."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         details = error.errors()
         # A misspelt key also leaves the right key missing; the misspelling is the useful report.
         first = next((d for d in details if d["type"] == "extra_forbidden"), details[0])
-        raise SettingError(*_explain(kind, first, section)) from None
+        raise SettingError(*_explain(kind, first, section, advice or {})) from None
 
 
 class SettingError(InputError):
@@ -79,7 +81,9 @@ class SettingError(InputError):
         self.key = key
 
 
-def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[str, str]:
+def _explain(
+    kind: type[BaseModel], error: ErrorDetails, section: str, advice: Mapping[str, str]
+) -> tuple[str, str]:
     path = [section]
     in_mapping = False
     for depth, part in enumerate(error["loc"], 1):
@@ -92,8 +96,10 @@ def _explain(kind: type[BaseModel], error: ErrorDetails, section: str) -> tuple[
             if error["type"] != "extra_forbidden" or depth < len(error["loc"]):
                 continue  # the label of a union's member
             key = ".".join([*path, part])
-            advice = suggest(_OTHER_NAMES.get(part, part), kind.model_fields, prefix=".".join([*path, ""]))
-            return key, f"Unknown key {key}. {advice}"
+            ours = _OTHER_NAMES.get(part, part)
+            hint = suggest(ours, kind.model_fields, prefix=".".join([*path, ""]))
+            hint = hint if ours in kind.model_fields else advice.get(part, hint)
+            return key, f"Unknown key {key}. {hint}"
         path.append(part)
         annotation = kind.model_fields[part].annotation
         kind, in_mapping = nested_settings(annotation) or kind, is_mapping_of_settings(annotation)

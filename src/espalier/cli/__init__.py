@@ -22,6 +22,7 @@ from espalier.cli import (
     tasks,
     training,
 )
+from espalier.config.trl_names import TRL_ADVICE
 
 
 def build_app() -> App:
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return build_app()(arguments, exit_on_error=False, print_error=False) or 0
     except (CycloptsError, EspalierError) as error:
-        hint = " Settings have no dashes, as in run.steps=3." if isinstance(error, UnknownOptionError) else ""
+        hint = _option_hint(error) if isinstance(error, UnknownOptionError) else ""
         _tell(f"Error: {error}{hint}")
         return 2 if isinstance(error, CycloptsError | InputError) else 1
     except KeyboardInterrupt:
@@ -71,6 +72,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         mute_closed_output()
+
+
+def _option_hint(error: UnknownOptionError) -> str:
+    name = (error.token.keyword or error.token.value).partition("=")[0].lstrip("-").replace("-", "_")
+    is_trls = name in TRL_ADVICE and tuple(error.command_chain or ()) in (("train",), ("sft",))
+    return " Settings have no dashes, as in run.steps=3." + (f" {TRL_ADVICE[name]}" if is_trls else "")
 
 
 class _Stderr(logging.Handler):

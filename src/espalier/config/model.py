@@ -21,6 +21,7 @@ from espalier.config.sections import Sections
 from espalier.config.settings import DiagnosticsSettings, RunSettings
 from espalier.config.stages import stage_names, with_stage
 from espalier.config.teams import builtin_teams, with_team
+from espalier.config.trl_names import TRL_ADVICE
 from espalier.credit.filters import BUILTIN_FILTERS, Filter
 from espalier.credit.rules import BUILTIN_CREDIT, Credit
 from espalier.envs.mix import MixSettings
@@ -183,9 +184,10 @@ def load_config(
 ) -> Config:
     """Of a config with stages, the last by default. One that only loads a model needs no environment."""
     layers = with_stage(read_layers(source, overrides), stage)
-    (sections := Sections(with_team(layers), needs_variables=False)).check_names(SECTIONS)
+    sections = Sections(with_team(layers), needs_variables=False, advice=TRL_ADVICE)
+    sections.check_names(SECTIONS)
     layers = with_team(with_defaults(layers, sections.class_with_defaults()) if has_env else layers)
-    sections = Sections(layers, needs_variables=False)
+    sections = Sections(layers, needs_variables=False, advice=TRL_ADVICE)
     values: dict[str, Any] = {}
     for name, kind in SECTIONS.items():
         if name in PLUGINS:

@@ -36,8 +36,15 @@ _NAMED = ("model", "env", "credit", "filter", "loss", "teacher")
 
 
 class Sections:
-    def __init__(self, layers: Sequence[Layer], *, needs_variables: bool = True) -> None:
-        self._needs_variables = needs_variables
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        *,
+        needs_variables: bool = True,
+        advice: Mapping[str, str] | None = None,
+    ) -> None:
+        """`advice` has what to say of an unknown key, by its last part."""
+        self._needs_variables, self._advice = needs_variables, advice or {}
         self.missing: dict[str, str] = {}
         """For each key that names a variable which is not set, the message that says so."""
         self._entries: dict[Key, tuple[int, Entry]] = {}
@@ -61,7 +68,9 @@ class Sections:
             if key[0] not in kinds and key[0] != "sweep":
                 exact = [known for known in keys if known.endswith(f".{key[-1]}")]
                 known = exact or [dotted((kind, *key[1:])) for kind in kinds]
-                raise _placed(entry, f"Unknown key {dotted(key)}. {suggest(dotted(key), known)}")
+                nearest, is_misspelt_section = suggest(dotted(key), known), exact and key[1:]
+                advice = nearest if is_misspelt_section else self._advice.get(str(key[-1]), nearest)
+                raise _placed(entry, f"Unknown key {dotted(key)}. {advice}")
 
     def settings(self, section: str, kind: type[S], **fixed: Any) -> S:
         values: dict[Any, Any] = {}
@@ -79,7 +88,7 @@ class Sections:
         if self.missing and self._needs_variables:
             raise InputError(" ".join(self.missing.values()))
         try:
-            return parse_settings(kind, values | fixed, section)
+            return parse_settings(kind, values | fixed, section, self._advice)
         except SettingError as error:
             if error.key in self.missing:
                 raise InputError(self.missing[error.key]) from None

@@ -22,6 +22,27 @@ from espalier.online.rules import BUILTIN_RULES
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "`python scripts/write_reference.py` writes this page from the code."
+SUBJECTS = {
+    "model": "which [model](models.md) is trained, and in what precision",
+    "chat": "how messages become a prompt, in the model's [chat format](chat.md)",
+    "env": "the task. `env.name` is one of the environments below, or [your own](environments.md)",
+    "team": "the roles of a [team](teams.md), if several agents answer together",
+    "rollout": "how many episodes a step plays, and [how replies are sampled](training.md#rollouts)",
+    "sampler": "the inference engine, which is the built-in one or [vLLM](vllm.md)",
+    "credit": "how rewards become [advantages](training.md#credit)",
+    "critic": "the [value model](teams.md#the-critic) of the credit rules `gae` and `mappo`",
+    "teacher": "the teacher in [distillation](distillation.md)",
+    "filter": "[which groups](training.md#filters) of a step are trained on",
+    "loss": "the [loss](training.md#loss-and-optimiser), with its KL penalty and entropy bonus",
+    "optim": "the optimiser, which is AdamW, and the sizes of its batches",
+    "eval": "[validation](training.md#validation) during a run, and what `espalier eval` scores",
+    "select": "how `espalier select` finds the problems that are worth training on",
+    "measure": "the [studies](measuring.md) of `espalier measure`",
+    "guards": "the [guards](runs.md#guards), which watch for a collapse and can roll the run back",
+    "diagnostics": "which of the costlier [metrics](runs.md#metrics) are computed",
+    "run": "how long a [run](runs.md) lasts, and what it stores",
+    "cluster": "how a run is [spread over processes and machines](scaling.md)",
+}
 
 
 def cell(text):
@@ -82,6 +103,8 @@ def keys(kind, prefix, inherited=()):
             continue
         key, inner = f"{prefix}.{name}", nested_settings(field.annotation)
         value = None if field.is_required() else field.get_default(call_default_factory=True)
+        if name == "name" and prefix in PLUGINS:
+            value = PLUGINS[prefix][0]
         shown = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(value))}`"
         is_whole = inner is None or prefix == "guards"  # guards are alike but for their defaults
         if is_whole or not isinstance(value, inner):
@@ -98,7 +121,7 @@ def section(title, kind, prefix, base=None, summary=None):
 
 def settings():
     for name, kind in SECTIONS.items():
-        yield section(f"## {name}", kind, name)
+        yield section(f"## {name}\n\nThis section sets {SUBJECTS[name]}.", kind, name)
         for short in PLUGINS[name][1] if name in PLUGINS else ():
             own = load_object(short, name, PLUGINS[name][1])
             yield section(f"### {name}.name={short}", own, name, kind, own)
@@ -113,9 +136,14 @@ def settings():
 
 
 def pages():
-    intro = f"{NOTICE} [Config](config.md) says how keys are set. Recipes change many of these defaults."
+    intro = (
+        "This page lists every setting. Give one in a YAML file, or as `key=value` on the command line, as "
+        "[Config](config.md) explains. Recipes change many of these defaults, and [Concepts](concepts.md) "
+        f"explains the terms. {NOTICE}"
+    )
+    usage = f"This page lists every command, and `espalier COMMAND --help` prints the same. {NOTICE}"
     return {
-        DOCS / "commands.md": "\n\n".join(["# Commands", NOTICE, *commands(build_app())]) + "\n",
+        DOCS / "commands.md": "\n\n".join(["# Commands", usage, *commands(build_app())]) + "\n",
         DOCS / "settings.md": "\n\n".join(["# Settings", intro, *settings()]) + "\n",
     }
 

@@ -43,17 +43,17 @@ def key_headers(variable: str | None, url: str) -> dict[str, str]:
 
 class EndpointSettings(Settings):
     url: str
-    """The base address, such as http://localhost:8000/v1."""
+    """Requests go to this base address, such as http://localhost:8000/v1."""
     model: str
-    """The name that the server knows it by."""
+    """Requests ask the server for the model of this name."""
     key_variable: KeyVariable | None = None
-    """The environment variable that holds the key."""
+    """The API key is read from the environment variable of this name."""
     retries: Count = 4
-    """Further tries after a fault that may pass."""
+    """A request is tried again this many times after a temporary error, such as a rate limit."""
     concurrency: Positive = 16
-    """The most requests at once."""
+    """At most this many requests are open at once."""
     timeout: Annotated[float, Field(gt=0)] = 120.0
-    """In seconds, for one request."""
+    """One request may take this many seconds."""
 
     _check_url = field_validator("url")(check_address)
 

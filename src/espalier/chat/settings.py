@@ -8,10 +8,13 @@ from espalier.base.settings import Settings
 
 class ChatSettings(Settings):
     template: bool = True
-    """Use the model's chat template. Without it, messages are plain text, one to a line."""
+    """If true, prompts use the model's chat template. If false, each message is a plain line of text."""
     options: dict[str, Any] = {}  # noqa: RUF012
-    """Variables of the chat template, such as `enable_thinking`."""
+    """These variables, such as `enable_thinking`, are passed to the chat template."""
     tool_format: Literal["hermes", "qwen3_coder"] | None = None
-    """A format of tool calls to teach in the prompt. By default the model's own, or hermes if it has none."""
+    """The system message teaches the model this format of tool calls, `hermes` or `qwen3_coder`.
+
+    By default the model uses its own, or `hermes` if it has none.
+    """
     date: datetime.date = datetime.date(2026, 1, 1)
-    """The day that a template is told if it reads the clock, so that prompts do not change overnight."""
+    """A chat template that reads the clock is given this date, so that prompts do not change overnight."""

@@ -16,12 +16,12 @@ cricket = App(name="cricket", help="Fit, simulate and benchmark cricket matches.
 
 @cricket.command
 def fit(*sources: str, out: str, overs: int | None = None) -> None:
-    """Count Cricsheet's matches into a table of ball outcomes, for env.table.
+    """Fit a table of ball outcomes to Cricsheet's matches, for use as env.table.
 
     Args:
-        sources: JSON, YAML or CSV files, zips or folders.
-        out: The table to write.
-        overs: 20 or 50. By default, that of most matches.
+        sources: Read the matches from these JSON, YAML or CSV files, zip archives or folders.
+        out: Write the table to this file.
+        overs: Use the matches of this many overs, 20 or 50. The default is the length of most of them.
     """
     report = espalier.fit_cricket(sources, out=out, overs=overs)
     print("Fitted {deliveries:,} deliveries of {matches:,} matches of {overs} overs.".format(**report))
@@ -42,13 +42,14 @@ def simulate(
     """Play matches between scripted captains, and print their statistics.
 
     Args:
-        settings: Changes to the environment, each as env.key=value.
-        overs: The overs in an innings.
-        matches: How many to play.
-        seed: Decides the matches.
-        captain: neutral, random, heuristic, expert, cricsheet, or constant:WORD,WORD.
-        opponent: The other side's captain.
-        json: Print them as JSON.
+        settings: Override the environment's settings, each as env.key=value.
+        overs: Play this many overs in each innings.
+        matches: Play this many matches.
+        seed: Generate the matches from this seed.
+        captain: Let this scripted captain lead one side. It is neutral, random, heuristic, expert, cricsheet,
+            or constant:WORD,WORD.
+        opponent: Let this scripted captain lead the other side.
+        json: Print the statistics as JSON.
     """
     sides = {"captain": captain, "opponent": opponent}
     figures = espalier.simulate_cricket(settings, overs=overs, matches=matches, seed=seed, **sides)
@@ -77,13 +78,13 @@ def bench(
     """Play fixed matches, and print a [START] line, [STEP] lines and an [END] line for each.
 
     Args:
-        settings: Changes, each as key=value.
-        captain: A scripted captain, a run, a model, or endpoint. By default endpoint if API_BASE_URL
-            is set, or else random.
-        task: easy, medium or hard, for 5, 20 or 50 overs. Or several, with commas.
-        matches: The matches of each task.
-        url: An `espalier env serve cricket` to play on.
-        out: A file for the figures, as JSON. They also go to stderr.
+        settings: Override settings, each as key=value.
+        captain: Name who plays, as a scripted captain, a run, a model, or the word endpoint. The default is
+            endpoint if API_BASE_URL is set, and otherwise random.
+        task: Play the task easy, medium or hard, of 5, 20 or 50 overs. Separate several with commas.
+        matches: Play this many matches of each task.
+        url: Play on the server at this address, which `espalier env serve cricket` starts.
+        out: Write the results to this file as JSON. They also go to stderr.
     """
     if out is not None and (Path(out).is_dir() or not Path(out).absolute().parent.is_dir()):
         raise InputError(f"--out {out} cannot be written. Name a file in a folder that exists.")

@@ -21,12 +21,13 @@ def prepare(
     """Fetch the data sets of a manifest, and write each as JSON Lines.
 
     Args:
-        names: The data sets. By default, all.
-        folder: Where to write. By default ESPALIER_DATA, or ~/.cache/espalier/data.
-        manifest: By default the folder's own, or else the built-in one.
-        mirror: A folder with local copies, each in owner/name, to read in place of the hub.
-        repin: Record the revision and the hash that are found.
-        dry_run: Print what would be fetched.
+        names: Fetch only the data sets of these names. The default is all of them.
+        folder: Write to this folder. The default is ESPALIER_DATA, or ~/.cache/espalier/data.
+        manifest: Read the list of data sets from this file. The default is the folder's own, or else the
+            built-in one.
+        mirror: Read local copies from this folder, each under owner/name, in place of the hub.
+        repin: Record the revision and the hash that are found, as the ones to expect from now on.
+        dry_run: Print what would be fetched, and fetch nothing.
     """
     options = {"folder": folder, "manifest": manifest, "mirror": mirror}
     entries = espalier.prepare_data(names, **options, repin=repin, dry_run=dry_run)
@@ -39,13 +40,14 @@ def prepare(
 def verify(
     *names: str, folder: str | None = None, manifest: str | None = None, allow_unpinned: bool = False
 ) -> None:
-    """Check prepared files: hashes, revisions, row counts, blank problems, and test problems in training.
+    """Check prepared data sets for wrong hashes, revisions and counts, blank problems and test leaks.
 
     Args:
-        names: The data sets. By default, all.
-        folder: Where they are. By default ESPALIER_DATA, or ~/.cache/espalier/data.
-        manifest: By default the folder's own, or else the built-in one.
-        allow_unpinned: Only warn of a missing hash or a revision that can change.
+        names: Check only the data sets of these names. The default is all of them.
+        folder: Look in this folder. The default is ESPALIER_DATA, or ~/.cache/espalier/data.
+        manifest: Read the list of data sets from this file. The default is the folder's own, or else the
+            built-in one.
+        allow_unpinned: Warn of a missing hash or of a revision that can change, and do not fail.
     """
     verified = espalier.verify_data(names, folder=folder, manifest=manifest, allow_unpinned=allow_unpinned)
     print(f"Verified: {', '.join(verified)}.")
@@ -55,8 +57,8 @@ def overlap(train: str, /, *tests: str) -> int:
     """Print the training problems that are also test problems, in JSON Lines. Exits 1 if there are any.
 
     Args:
-        train: The training file, or prepared:NAME.
-        tests: The test files.
+        train: Read the training problems from this file, or from prepared:NAME.
+        tests: Read the test problems from these files.
     """
     found = espalier.find_overlap(train, tests)
     for row in found:
@@ -67,11 +69,11 @@ def overlap(train: str, /, *tests: str) -> int:
 
 @models.command
 def download(*names: str, dry_run: bool = False) -> None:
-    """Fetch models into the hub's cache.
+    """Download models from the Hugging Face hub into its local cache.
 
     Args:
-        names: A set, paper or tiny, or models as owner/name or owner/name@revision.
-        dry_run: Print what would be fetched.
+        names: Name the models, as owner/name or owner/name@revision, or name the set paper or tiny.
+        dry_run: Print what would be fetched, and fetch nothing.
     """
     folders = espalier.download_models(names, dry_run=dry_run)
     for name, folder in folders.items():

@@ -21,10 +21,10 @@ env = App(name="env", help="Look at and serve environments.")
 
 @data.command
 def show(file: str, /) -> None:
-    """Print the rows of a file as they are read, in JSON Lines.
+    """Print the rows of a data file as training would read them, in JSON Lines.
 
     Args:
-        file: A JSONL, JSON, CSV, TSV or Parquet file, or hf:owner/name.
+        file: Name a JSONL, JSON, CSV, TSV or Parquet file, or a data set on the hub as hf:owner/name.
     """
     for row in espalier.read_rows(file):
         print(json.dumps(row.values, ensure_ascii=False))
@@ -39,13 +39,13 @@ def list_envs() -> None:
 
 @env.command
 def sample(name: str, /, *settings: str, count: int = 1, seed: int = 0) -> None:
-    """Print the identity and first observation of some problems, in JSON Lines.
+    """Print the id and the first prompt of some problems, in JSON Lines.
 
     Args:
-        name: An environment, file.py:Name, a recipe or a config file.
-        settings: Changes to it, each as env.key=value.
-        count: How many problems.
-        seed: The seed of the first, or its index in env.data.
+        name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
+        settings: Override its settings, each as env.key=value.
+        count: Print this many problems.
+        seed: Start at the problem with this seed, or with this index in env.data.
     """
     for row in espalier.sample_problems(name, settings, count=count, seed=seed):
         print(json.dumps(row, ensure_ascii=False, default=str))
@@ -53,12 +53,12 @@ def sample(name: str, /, *settings: str, count: int = 1, seed: int = 0) -> None:
 
 @env.command
 def play(name: str, /, *settings: str, seed: int = 0) -> None:
-    """Play an episode yourself, one line for each reply.
+    """Play an episode yourself in the terminal, typing one line for each reply.
 
     Args:
-        name: An environment, file.py:Name, a recipe or a config file.
-        settings: Changes to it, each as env.key=value.
-        seed: The seed of the problem, or its index in env.data.
+        name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
+        settings: Override its settings, each as env.key=value.
+        seed: Play the problem with this seed, or with this index in env.data.
     """
     espalier.play(name, settings, reply=_ask, seed=seed, on_outcome=_tell)
 
@@ -70,11 +70,11 @@ def serve(
     """Serve an environment by the OpenEnv protocol. Cricket also has a cockpit at /web.
 
     Args:
-        name: An environment, file.py:Name, a recipe or a config file.
-        settings: Changes to it, each as env.key=value.
-        host: Any but loopback needs a token in ESPALIER_TOKEN.
-        port: 0 takes any that is free.
-        max_sessions: Connections past this many are refused.
+        name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
+        settings: Override its settings, each as env.key=value.
+        host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
+        port: Listen on this port. 0 takes any free port.
+        max_sessions: Refuse new connections while this many are open.
     """
     espalier.serve_env(name, settings, host=host, port=port, max_sessions=max_sessions)
 
@@ -84,9 +84,9 @@ def space(name: str, /, *settings: str, out: str) -> None:
     """Write a folder that deploys an environment as a Hugging Face Space.
 
     Args:
-        name: An environment, file.py:Name, a recipe or a config file.
-        settings: Changes to it, each as env.key=value.
-        out: The folder to write.
+        name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
+        settings: Override its settings, each as env.key=value.
+        out: Write the Space's files to this folder.
     """
     print(espalier.write_space(name, settings, out=out))
 

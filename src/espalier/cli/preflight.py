@@ -13,11 +13,11 @@ import espalier
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Preflight:
-    """Whether to stop after it.
+    """Whether a command stops after checking its settings.
 
     Args:
-        preflight_only: Judge the settings, and stop.
-        structure_only: The same, without reading the files that they name.
+        preflight_only: Check the settings and the files that they name, and then stop.
+        structure_only: Check the settings without reading the files that they name, and then stop.
     """
 
     preflight_only: bool = False

@@ -13,8 +13,8 @@ def compare(*runs: str, json: bool = False) -> None:
     """Compare the final scores of runs. Those that differ only in their seed count as one variant.
 
     Args:
-        runs: Run directories. The first is what the others are compared with.
-        json: Print a list with a row for each variant.
+        runs: Name the run directories. The others are compared with the first.
+        json: Print the comparison as JSON, with a row for each variant.
     """
     rows = espalier.compare(runs)
     print(jsonlib.dumps(rows) if json else "\n\n".join(map(_describe_variant, rows)))
@@ -50,10 +50,10 @@ def _interval(bounds: Sequence[float] | None) -> str:
 
 
 def doctor(*, json: bool = False) -> None:
-    """Report the hardware, versions and extras.
+    """Report this machine's hardware, the versions of packages, the installed extras and the sandbox.
 
     Args:
-        json: Print them as JSON.
+        json: Print the report as JSON.
     """
     report = espalier.doctor()
     if json:
@@ -70,12 +70,13 @@ def doctor(*, json: bool = False) -> None:
 
 
 def init(kind: str, /, *, out: str = ".", hardware: str | None = None) -> None:
-    """Write a small working project.
+    """Write a small working project to start from.
 
     Args:
-        kind: prompts, for your questions and rewards; env, for your own environment; team; or harness.
-        out: The folder to write in. No file is overwritten.
-        hardware: cpu or gpu-80gb. By default, what is found here.
+        kind: Choose prompts for your own questions and rewards, env for your own environment, team for
+            several roles, or harness for a coding agent.
+        out: Write the files to this folder. No file is overwritten.
+        hardware: Write settings for cpu or for gpu-80gb. The default suits this machine.
     """
     project = espalier.init(kind, out=out, hardware=hardware)
     print(f"Wrote {', '.join(project['files'])}.")
@@ -87,8 +88,8 @@ def smoke(task: str | None = None, /, *, tier: str = "auto") -> None:
     """Check loading, prompts and grading on a few bundled problems, offline.
 
     Args:
-        task: math or code. By default, both.
-        tier: cpu, gpu, or auto, which is gpu only if CUDA, vLLM and Ray are usable.
+        task: Check only math or only code. The default is both.
+        tier: Check for cpu or for gpu. With auto, it is gpu only if CUDA, vLLM and Ray are all usable.
     """
     report = espalier.smoke(task, tier=tier)
     print(f"Tier {report['tier']}: {report['reason']}.")
@@ -97,11 +98,11 @@ def smoke(task: str | None = None, /, *, tier: str = "auto") -> None:
 
 
 def plot(source: str, /, *, out: str) -> None:
-    """Draw a run's curves, and write their figures as CSV beside the picture.
+    """Draw a run's training curves, and write their values to a CSV file beside the picture.
 
     Args:
-        source: A run directory, or such a CSV file.
-        out: A .png, .svg or .pdf file.
+        source: Name a run directory, or a CSV file that this command wrote.
+        out: Write the picture to this .png, .svg or .pdf file.
     """
     clipped = espalier.plot(source, out=out)
     written = out if Path(source).is_file() else f"{out} and {Path(out).with_suffix('.csv')}"
@@ -114,9 +115,9 @@ def view(*runs: str, host: str = "127.0.0.1", port: int = 8080) -> None:
     """Look at curves, episodes and their trees in a browser, and fork any decision.
 
     Args:
-        runs: Run directories, or folders of them. They may still be training.
-        host: Any but loopback needs a token in ESPALIER_TOKEN.
-        port: 0 takes any that is free.
+        runs: Name run directories, or folders of them. The runs may still be training.
+        host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
+        port: Listen on this port. 0 takes any free port.
     """
     espalier.view_runs(runs, host=host, port=port)
 
@@ -125,8 +126,8 @@ def report(run: str, /, *, out: str) -> None:
     """Write one page with a run's settings, curves, scores and sample episodes.
 
     Args:
-        run: A run directory.
-        out: The .html file to write.
+        run: Name the run directory.
+        out: Write the page to this .html file.
     """
     print(espalier.report(run, out=out))
 

@@ -19,16 +19,16 @@ def eval(
     dry_run: bool = False,
     preflight: Preflight = NO_PREFLIGHT,
 ) -> int:
-    """Score a model, the best model of a run, or a baseline.
+    """Score a config's model, the best model of a run, or a scripted baseline.
 
     Args:
-        source: A recipe, a config file, a .env run file or a run directory.
-        settings: Changes to it, each as key=value.
+        source: Name a recipe, a config file, a .env run file or a run directory.
+        settings: Override its settings, each as key=value.
         json: Print the score as JSON.
         baseline: Score this scripted player, such as random, in place of a model.
-        models: A YAML list of models, runs and baselines, to be scored into one table.
-        held_out_seed: Score problems generated from this private seed.
-        dry_run: Judge the settings, print the plan, and stop.
+        models: Score all the models, runs and baselines that this YAML file lists, in one table.
+        held_out_seed: Score new problems, generated from this private seed, which is never stored.
+        dry_run: Check the settings, print the plan, and stop.
     """
     if preflight.stops(source, settings, "eval", dry_run):
         return 0
@@ -60,13 +60,13 @@ def select(
     dry_run: bool = False,
     preflight: Preflight = NO_PREFLIGHT,
 ) -> int:
-    """Try each problem several times, and keep those that are sometimes solved. It goes on where it stopped.
+    """Try each problem several times, and keep those that are solved sometimes but not always.
 
     Args:
-        source: A recipe, a config file, a .env run file or a run directory.
-        settings: Changes to it, each as key=value.
-        out: The Parquet file to write.
-        dry_run: Judge the settings, print the plan, and stop.
+        source: Name a recipe, a config file, a .env run file or a run directory.
+        settings: Override its settings, each as key=value.
+        out: Write the selected problems to this Parquet file. An interrupted selection resumes.
+        dry_run: Check the settings, print the plan, and stop.
     """
     if preflight.stops(source, settings, "select", dry_run):
         return 0
@@ -92,14 +92,14 @@ def grade(
     memory_mb: int | None = None,
     imports: str | None = None,
 ) -> int:
-    """Print each row of a file with a reward for its response, in JSON Lines.
+    """Grade the response in each row of a file, and print the row with its reward in JSON Lines.
 
     Args:
-        kind: math, for rows with response and answer, or code, for rows with response and tests.
-        file: A JSONL, JSON, CSV, TSV or Parquet file.
-        seconds: The time limit for one row. By default 5 for math and 15 for code.
-        memory_mb: The memory for a program. By default 4096.
-        imports: The only modules that a program may import, as in math,re.
+        kind: Choose math for rows with response and answer, or code for rows with response and tests.
+        file: Name a JSONL, JSON, CSV, TSV or Parquet file.
+        seconds: Allow this many seconds for one row. The default is 5 for math and 15 for code.
+        memory_mb: Allow a program this many MB of memory. The default is 4096.
+        imports: Allow a program to import only these modules, as in math,re.
     """
     allowed = None if imports is None else imports.replace(",", " ").split()
     rewards, unlabelled = [], 0
@@ -120,10 +120,10 @@ def suites(source: str, /, *settings: str, json: bool = False, dry_run: bool = F
     """Score a run's last model, or a config's model, on the test sets in eval.suites.
 
     Args:
-        source: A run directory, a recipe or a config file.
-        settings: Changes to it, each as key=value.
-        json: Print the records, with every reward.
-        dry_run: Print the evaluations and their count.
+        source: Name a run directory, a recipe or a config file.
+        settings: Override its settings, each as key=value.
+        json: Print the full records as JSON, with every reward.
+        dry_run: List the evaluations that would be made, and make none.
     """
     records = espalier.score_suites(source, settings, dry_run=dry_run)
     if json:

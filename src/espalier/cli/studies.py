@@ -11,14 +11,14 @@ from espalier.base.errors import InputError
 def sweep(
     source: str, /, *settings: str, out: str | None = None, jobs: int = 1, dry_run: bool = False
 ) -> int:
-    """Train a run for each cell of a config's sweep section. Finished cells are skipped.
+    """Train a run for each combination in a config's sweep section, and skip those that have finished.
 
     Args:
-        source: A recipe or a config file.
-        settings: Changes to it, each as key=value. Setting a swept key selects that value.
-        out: The folder for the runs.
-        jobs: How many to train at once.
-        dry_run: Print the commands and their count.
+        source: Name a recipe or a config file.
+        settings: Override its settings, each as key=value. Setting a swept key runs only that value.
+        out: Write the runs to this folder.
+        jobs: Train this many runs at once.
+        dry_run: Print the command of each run, and train nothing.
     """
     if out is None and not dry_run:
         raise InputError("--out is missing. Name a folder for the runs, as in --out runs/sweep.")
@@ -30,10 +30,10 @@ def table(*runs: str, latex: bool = False, json: bool = False, test: str | None 
     """Print the scores of methods on their suites, with the tokens spent and paired tests, in Markdown.
 
     Args:
-        runs: Run directories, or the folder of a sweep.
-        latex: Print LaTeX.
+        runs: Name run directories, or the folder of a sweep.
+        latex: Print the table in LaTeX.
         json: Print the figures as JSON.
-        test: The method to test against the best other one. By default c3.
+        test: Test this method against the best of the others. The default is c3.
     """
     result = espalier.table(runs, test=test)
     figures = {name: result[name] for name in ("methods", "tests")}
@@ -49,15 +49,15 @@ def measure(
     json: bool = False,
     dry_run: bool = False,
 ) -> int:
-    """Measure credit on a frozen team, and write tables and figures. Finished cells are skipped.
+    """Measure how good a frozen team's credit is, and write tables and figures. Finished parts are skipped.
 
     Args:
-        study: reliability, noise, ablation, credit or start. Or analyse, to read a folder again.
-        source: A recipe, a config file or a run. For analyse, the folder.
-        settings: Changes to it, each as key=value.
-        out: The folder to write in.
+        study: Choose reliability, noise, ablation, credit or start, or analyse to read stored results again.
+        source: Name a recipe, a config file or a run. For analyse, name the folder of results.
+        settings: Override its settings, each as key=value.
+        out: Write the results to this folder.
         json: Print the rows of each table as JSON.
-        dry_run: Print the cells' commands and their count.
+        dry_run: Print the command for each part of the study, and measure nothing.
     """
     failed = False
     if study in ("analyse", "analyze"):

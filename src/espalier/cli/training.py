@@ -17,14 +17,15 @@ def train(
     dry_run: bool = False,
     preflight: Preflight = NO_PREFLIGHT,
 ) -> None:
-    """Train a model.
+    """Train a model by reinforcement learning, as a recipe or a config says.
 
     Args:
-        source: A recipe, such as sokoban-cpu, a config file or a .env run file.
-        settings: Changes to it, each as key=value.
-        out: The run directory to write.
-        resume: Go on with the run in that directory.
-        dry_run: Time one step at the longest replies, and write nothing. For a .env file, print the plan.
+        source: Name a built-in recipe such as sokoban-cpu, a config file, or a .env run file.
+        settings: Override its settings, each as key=value, such as run.steps=10.
+        out: Write the run to this directory.
+        resume: Continue the run in that directory from its last checkpoint.
+        dry_run: Measure the time and memory of one step with the longest replies, and write nothing. For a
+            .env file, print the plan.
     """
     is_planned = dry_run and (preflight != NO_PREFLIGHT or source.endswith(".env"))
     if preflight.stops(source, settings, "train", is_planned):
@@ -43,13 +44,13 @@ def train(
 
 
 def sft(file: str, /, *settings: str, out: str, resume: bool = False) -> None:
-    """Train a model on the assistant's turns of conversations.
+    """Fine-tune a model on the assistant's turns of conversations (supervised fine-tuning).
 
     Args:
-        file: Rows with messages, with prompt and completion, or in ShareGPT's form.
-        settings: Each as key=value, such as model.name=NAME or run.epochs=2.
-        out: The run directory to write.
-        resume: Go on with the run in that directory.
+        file: Name a data file whose rows have messages, a prompt and a completion, or ShareGPT's form.
+        settings: Give settings, each as key=value, such as model.name=NAME or run.epochs=2.
+        out: Write the run to this directory.
+        resume: Continue the run in that directory from its last checkpoint.
     """
     _show(espalier.sft(file, settings, out=out, resume=resume), Path(out))
 
@@ -77,11 +78,11 @@ def check(
     """Find what would stop a run, without starting it.
 
     Args:
-        source: A recipe, a config file or a .env run file.
-        settings: Changes to it, each as key=value.
-        structure_only: Judge the settings alone, without the files that they name.
-        gpus: Only show where the memory would go on this many GPUs. 0 is this machine's CPU.
-        gpu_memory: The GB of each of those GPUs.
+        source: Name a recipe, a config file or a .env run file.
+        settings: Override its settings, each as key=value.
+        structure_only: Check the settings without reading the files that they name.
+        gpus: Only print the memory plan for this many GPUs. 0 plans for this machine's CPU.
+        gpu_memory: Plan for GPUs that each have this many GB.
     """
     if gpus is not None or gpu_memory is not None:
         report = espalier.check_memory(
@@ -102,11 +103,11 @@ def export(
     """Write the best model of a run to a folder of its own.
 
     Args:
-        run: A run directory.
-        out: The folder to write.
-        merge: For a LoRA run, write whole weights in place of an adapter.
-        push: Also upload to this repository on the Hugging Face hub.
-        public: Let the repository be public.
+        run: Name the run directory.
+        out: Write the model to this folder.
+        merge: For a LoRA run, merge the adapter into its base model and write whole weights.
+        push: Also upload the model to this repository on the Hugging Face hub.
+        public: Make that repository public. By default it is private.
     """
     print(espalier.export(run, out=out, merge=merge, push=push, public=public))
 
@@ -115,10 +116,11 @@ def episodes(run: str, /, *, out: str, top: int = 1, min_reward: float | None = 
     """Write the best episodes of a run as conversations, which sft can train on.
 
     Args:
-        run: A run directory.
-        out: The .jsonl file to write.
-        top: The most episodes of one problem.
-        min_reward: The least return. By default an episode must be solved, or else beat the run's mean.
+        run: Name the run directory.
+        out: Write the conversations to this .jsonl file.
+        top: Write at most this many episodes of each problem.
+        min_reward: Write only episodes with at least this return. By default an episode must be solved, or
+            beat the run's mean return if the environment reports no success.
     """
     rows = espalier.write_episodes(run, out=out, top=top, min_reward=min_reward)
     problems = {(row.get("part"), row["problem"]) for row in rows}
@@ -131,11 +133,11 @@ def serve(
     """Serve a model by OpenAI's and Anthropic's chat APIs, with tools and streaming.
 
     Args:
-        model: A run directory, a model's folder, or a model on the hub.
-        settings: Changes to its model, chat, sampler or rollout keys, each as key=value.
-        host: Any but loopback needs a token in ESPALIER_TOKEN.
-        port: 0 takes any that is free.
-        max_requests: Requests past this many at once get status 429.
+        model: Name a run directory, a model's folder, or a model on the hub.
+        settings: Override keys of the sections model, chat, sampler or rollout, each as key=value.
+        host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
+        port: Listen on this port. 0 takes any free port.
+        max_requests: Answer with status 429 while this many requests are open.
     """
     espalier.serve_model(model, settings, host=host, port=port, max_requests=max_requests)
 

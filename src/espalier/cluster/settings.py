@@ -12,24 +12,27 @@ from espalier.base.settings import Count, Positive, Settings
 
 class ClusterSettings(Settings):
     learners: Positive = 1
-    """The processes that a model is sharded over. Above 1, Ray runs them."""
+    """The model is sharded with FSDP2 over this many training processes. Above 1, Ray runs them."""
     sequence_parallel: Positive = 1
-    """The learners that split the tokens of one pass."""
+    """This many learners split the tokens of one forward pass between them."""
     samplers: Count = 0
-    """Replicas of the sampler. On Ray there is at least one."""
+    """Ray runs this many replicas of the inference engine. A run on Ray always has at least one."""
     rollout_workers: Count | None = None
-    """Processes that run the environments. At 0 the command's own does, which is the default but for
-    training with an address. That has one for every 8 samplers, and at most 8, on the command's node."""
+    """This many Ray processes run the environments, and at 0 the command's own process does.
+
+    The default is 0, except in training with `cluster.address`, which has one for every 8 samplers, and at
+    most 8, on the command's node.
+    """
     pools: Literal["shared", "separate"] = "shared"
-    """Whether samplers use the learners' devices."""
+    """With `shared`, samplers use the learners' devices. With `separate`, they have their own."""
     address: str | None = None
-    """Of a Ray cluster, as HOST:PORT or `auto`."""
+    """The run joins the Ray cluster at this address, which is HOST:PORT or `auto`."""
     scratch: LocalPath | None = None
-    """A folder that every node sees, through which weights reach the samplers."""
+    """Weights and traces pass between processes through this folder, so every node must see it."""
     timeout: Annotated[float, Field(gt=0)] = 600.0
-    """The seconds after which a silent process counts as lost."""
+    """A process that has been silent for this many seconds counts as lost."""
     max_restarts: Count = 3
-    """How often one piece of work is taken up again."""
+    """One piece of work is started again at most this many times after its process was lost."""
 
     @property
     def start_timeout(self) -> float:

@@ -141,22 +141,25 @@ class GuardSettings(Settings):
     """The `guards` section of a config."""
 
     validity: Validity = Validity()
-    """Replies stop being valid."""
+    """This guard trips when the share of valid replies falls far below its best."""
     entropy: Entropy = Entropy()
-    """The policy becomes certain too early."""
+    """This guard trips when the entropy collapses, so that the policy is certain too early."""
     kl: Kl = Kl()
-    """One step moves the policy too far."""
+    """This guard trips when single steps move the policy too far, as measured by the KL divergence."""
     length: Length = Length()
-    """Replies grow long."""
+    """This guard trips when replies grow much longer than they were in the first steps."""
     reward_variance: RewardVariance = RewardVariance()
-    """The episodes of a group stop differing."""
+    """This guard trips when the episodes of a group stop earning different rewards."""
     validation: Validation = Validation()
-    """The validation score falls far below its best."""
+    """This guard trips when the validation score falls far below its best."""
     non_finite: Literal["warn", "stop", "rollback"] = "rollback"
-    """What follows a NaN or an infinity. `warn` skips the update."""
+    """A NaN or an infinity leads to this action: `rollback`, `stop`, or `warn`, which skips the update."""
     max_rollbacks: Count = 3
-    """After this many, a guard stops the run."""
+    """After this many rollbacks, the next guard that would roll back stops the run."""
     rate_factor: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """What each rollback multiplies the learning rate by."""
+    """Each rollback multiplies the learning rate by this factor."""
     max_failed: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """Stop when errors leave more of a step's episodes unscored. At 1, no error stops the run."""
+    """The run stops if errors leave more than this share of a step's episodes unscored.
+
+    At 1, no error stops the run.
+    """

@@ -11,25 +11,31 @@ from espalier.base.settings import Count, Positive, Settings
 
 class RunSettings(Settings):
     steps: Positive = 100
-    """Each plays a batch and learns from it."""
+    """The run trains for this many steps. Each step samples a batch of episodes and learns from it."""
     epochs: Annotated[float, Field(gt=0)] | None = None
-    """In place of `steps`, the passes over the rows of `env.data`. Each ends in a validation by default."""
+    """The run makes this many passes over the rows of `env.data`, in place of `run.steps`.
+
+    By default each pass ends in a validation.
+    """
     seed: Count = 0
-    """With the step and the problem, it decides every draw."""
+    """All random draws in training follow from this seed, the step and the problem."""
     start_from: ModelName | None = None
-    """A checkpoint of `model.name` whose weights or adapter the run starts from, with a new optimiser."""
+    """The run starts from the weights or the adapter in this checkpoint of `model.name`.
+
+    It has a new optimiser, and `model.name` stays the reference model.
+    """
     save_every: Count = 25
-    """The steps between checkpoints. At 0, only the last step and the best are saved."""
+    """A checkpoint is saved after every so many steps. At 0, only the last and the best are saved."""
     keep_steps: tuple[Positive, ...] = ()
-    """Steps whose checkpoints are saved and never pruned."""
+    """The checkpoints of these steps are saved and never deleted."""
     time_limit: Annotated[float, Field(gt=0)] | None = None
-    """Stop after the step that passes this many seconds. `90s`, `10m` and `2h` also work."""
+    """The run ends with the step that passes this many seconds. `90s`, `10m` and `2h` also work."""
     memory_gb: Annotated[float, Field(gt=0)] | None = None
-    """The memory that the run plans for, on its device. By default, what is free."""
+    """The run plans to use at most this many GB of its device. By default it plans for what is free."""
     trace_every: Count = 1
-    """The steps between stored traces. 0 stores none."""
+    """The episodes of every so many steps are stored, for the viewer. At 0, none are stored."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Where metrics also go."""
+    """Metrics are also sent to these trackers: `tensorboard`, `wandb` or both."""
 
     @field_validator("time_limit", mode="before")
     @classmethod
@@ -50,8 +56,11 @@ class RunSettings(Settings):
 
 class DiagnosticsSettings(Settings):
     kl: bool = True
-    """After each step, score a few of its replies again, for `kl_to_previous`."""
+    """If true, a few replies are scored again after each step, which gives the metric `kl_to_previous`."""
     information_every: Count = 0
-    """The steps between measurements of how much the thinking depends on the prompt. 0 makes none."""
+    """After every so many steps, the run measures how much the model's thinking depends on its prompt.
+
+    At 0 it never does.
+    """
     information_pairs: Annotated[int, Field(ge=2)] = 64
-    """The replies in one measurement. Each is scored under every prompt among them."""
+    """One such measurement uses this many replies, and scores each under all of their prompts."""

@@ -17,16 +17,19 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Filter(Settings):
-    """The `filter` section of a config. This base keeps every group."""
+    """Every group is kept. A filter of your own derives from this class."""
 
     name: PluginName = "none"
-    """none, softmax_top_p, linear_top_p, top_k, min_p, or your own class."""
+    """This filter chooses which groups are trained on.
+
+    It is `none`, `softmax_top_p`, `linear_top_p`, `top_k`, `min_p`, or your own class as `file.py:Name`.
+    """
     include_zero: bool = True
-    """Whether groups with equal returns may be kept."""
+    """If false, groups whose episodes all have the same return are dropped first."""
     rescale: Literal["none", "share", "sqrt"] = "none"
-    """Multiply advantages by the share of groups kept, or by its square root."""
+    """`share` multiplies advantages by the share of groups kept, and `sqrt` by its square root."""
     patience: Positive = 5
-    """Stop the run after this many steps in a row in which no group was kept."""
+    """The run stops after this many steps in a row in which no group was kept."""
 
     def count(self, spreads: Sequence[float], groups: int) -> int:
         """How many of the remaining `spreads`, largest first, to keep. The batch had `groups` in all."""
@@ -49,8 +52,10 @@ class Filter(Settings):
 
 
 class SoftmaxTopP(Filter):
+    """This keeps the groups whose returns vary most, up to a share of a softmax over their deviations."""
+
     p: Share = 0.9
-    """The mass to keep, of a softmax over the spreads."""
+    """The groups that are kept hold this much of a softmax over all groups' standard deviations."""
 
     def count(self, spreads: Sequence[float], groups: int) -> int:
         if self.p >= 1:
@@ -60,8 +65,10 @@ class SoftmaxTopP(Filter):
 
 
 class LinearTopP(Filter):
+    """This keeps the groups whose returns vary most, up to a share of the sum of their deviations."""
+
     p: Share = 0.9
-    """The share of the summed spreads to keep."""
+    """The standard deviations of the groups that are kept add up to this share of the total."""
 
     def count(self, spreads: Sequence[float], groups: int) -> int:
         if self.p >= 1:
@@ -71,10 +78,12 @@ class LinearTopP(Filter):
 
 
 class TopK(Filter):
+    """This keeps a fixed number or share of the groups, those whose returns vary most."""
+
     k: Positive | None = None
-    """The number of groups to keep."""
+    """This many groups are kept."""
     fraction: Share | None = None
-    """The share of groups to keep."""
+    """This share of the groups is kept, in place of `filter.k`."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -87,8 +96,10 @@ class TopK(Filter):
 
 
 class MinP(Filter):
+    """This keeps the groups whose returns vary nearly as much as those of the most varied group."""
+
     p: Share = 0.9
-    """Keep the groups whose spread is at least this share of the largest."""
+    """A group is kept if its standard deviation is at least this share of the largest."""
 
     def count(self, spreads: Sequence[float], groups: int) -> int:
         return sum(s >= self.p * spreads[0] for s in spreads)

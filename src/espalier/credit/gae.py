@@ -15,18 +15,18 @@ Discount = Annotated[float, Field(ge=0, le=1)]
 
 
 class Gae(Credit):
-    """PPO's credit, from the values of the model in the `critic` section."""
+    """Advantages come from a critic (value model) by generalised advantage estimation, as in PPO."""
 
     uses_critic: ClassVar[bool] = True
 
     gamma: Discount = 1.0
-    """The discount from one decision to the next."""
+    """Rewards are discounted by this factor for each turn that they lie ahead."""
     lam: Discount = 1.0
-    """At 1 advantages rest on returns, and at 0 on the critic."""
+    """This is GAE's lambda. At 1 advantages rest on the actual returns, and at 0 on the critic."""
     whiten: bool = True
-    """Give the batch's advantages mean 0 and deviation 1."""
+    """If true, the advantages of a batch are scaled to mean 0 and standard deviation 1."""
     divide_by_length: bool = False
-    """Then divide each by the tokens of its message."""
+    """If true, each advantage is then divided by the number of tokens in its reply."""
 
     def advantages(self, tree: Tree) -> dict[str, float]:
         """Without a critic, every value is 0."""
@@ -58,6 +58,6 @@ class Gae(Credit):
 
 
 class Mappo(Gae):
-    """The same for a team, whose one critic reads the messages of all roles."""
+    """This is `gae` for a team, whose one critic reads the messages of all roles."""
 
     divide_by_length: bool = True

@@ -77,7 +77,11 @@ class Credit(Settings, ABC):
     """Whether it allows for a budget's restarts having been chosen by how their siblings went."""
 
     name: PluginName = ""
-    """grpo, state, leave_one_out, fork, c3, magrpo, mappo, gae, or your own class."""
+    """This rule turns rewards into advantages.
+
+    It is `grpo`, `state`, `leave_one_out`, `fork`, `c3`, `magrpo`, `mappo`, `gae`, or your own class as
+    `file.py:Name`.
+    """
 
     @abstractmethod
     def advantages(self, tree: Tree) -> Mapping[str, AnyAdvantage]:
@@ -135,12 +139,12 @@ def against_starts(tree: Tree, baseline: Baseline) -> dict[str, float]:
 
 
 class Grpo(Credit):
-    """A decision's return, against the mean of the group."""
+    """A reply's advantage is its episode's return less the mean return of its group."""
 
     reads_restarts: ClassVar[bool] = True
 
     scale: bool = True
-    """Divide by the standard deviation of the group's returns."""
+    """If true, advantages are divided by the standard deviation of the group's returns."""
 
     def needs_several_starts(self, forks: bool) -> bool:
         return True
@@ -153,7 +157,7 @@ class Grpo(Credit):
 
 
 class LeaveOneOut(Credit):
-    """A decision's return, against the mean of the group's other starts."""
+    """A reply's advantage is its episode's return less the mean of the group's other episodes (RLOO)."""
 
     reads_restarts: ClassVar[bool] = True
 
@@ -165,7 +169,7 @@ class LeaveOneOut(Credit):
 
 
 class Fork(Credit):
-    """A decision's return, against the mean of its siblings.
+    """A reply's advantage is its return less the mean of its siblings, the other replies at the same fork.
 
     Siblings start from one state, so the difference is due to this decision and what followed it.
     """
@@ -174,7 +178,10 @@ class Fork(Credit):
     reads_playouts: ClassVar[bool] = True
 
     between_forks: Literal["inherit", "zero"] = "inherit"
-    """A decision without siblings is compared with the baseline of the fork above it, or gets no credit."""
+    """With `inherit`, a reply without siblings is compared with the baseline of the fork before it.
+
+    With `zero`, it gets no advantage.
+    """
 
     def needs_several_starts(self, forks: bool) -> bool:
         return not forks

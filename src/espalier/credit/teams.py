@@ -28,18 +28,24 @@ def centred(returns: Sequence[Sequence[float]], baseline: Baseline = "leave_one_
 
 
 class C3(Credit):
-    """A message's expected return, against those of its siblings, which had the same history."""
+    """A role's message is compared with other messages that the role sent from the same history."""
 
     fanout: tuple[Positive, ...] | None = None
-    """The messages of each role from one history. By default, `rollout.group_size` split over the roles."""
+    """Each role sends this many messages from one history, as a list with a number for each role.
+
+    By default, `rollout.group_size` is split over the roles.
+    """
     baseline: Baseline = "leave_one_out"
-    """Whether the mean that a message is set against leaves that message out."""
+    """With `leave_one_out`, a message's baseline is the mean of its siblings.
+
+    With `full_mean`, the mean includes the message itself.
+    """
     normalize: Literal["none", "group"] = "none"
-    """`group` gives each set of siblings mean 0 and deviation 1, which is no longer unbiased."""
+    """`group` scales each set of siblings to mean 0 and standard deviation 1, which adds a bias."""
     replay: bool = True
-    """If false, episodes fork at the root only, and a role's messages are compared across histories."""
+    """If false, episodes fork only at the first role, and later messages are compared across histories."""
     ignore_kl: bool = True
-    """Leave out the penalty of `loss.kl_in=reward`, as the published method does."""
+    """If true, advantages leave out the penalty of `loss.kl_in=reward`, as the published method does."""
 
     @field_validator("fanout", mode="before")
     @classmethod
@@ -93,12 +99,15 @@ class C3(Credit):
 
 
 class Magrpo(Credit):
-    """An episode's return against the others of its problem. Every role of the episode gets that credit."""
+    """This is GRPO for a team: every role gets the episode's return less the mean return of its group."""
 
     baseline: Baseline = "full_mean"
-    """Whether the mean that an episode is set against leaves that episode out."""
+    """With `full_mean`, the baseline is the mean of all the group's episodes.
+
+    With `leave_one_out`, it is the mean of the others.
+    """
     scale: bool = True
-    """Divide by the population standard deviation of the returns."""
+    """If true, advantages are divided by the population standard deviation of the group's returns."""
 
     def needs_several_starts(self, forks: bool) -> bool:
         return True

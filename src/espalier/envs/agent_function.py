@@ -64,9 +64,15 @@ class _Row(dict[str, Any]):
 
 class AgentFunctionSettings(EnvSettings):
     function: PluginName
-    """Your agent, as `file.py:name` or `package.module:name`. It takes `(row, llm)` and returns a reward."""
+    """This names your agent, as `file.py:name` or `package.module:name`.
+
+    The function takes `(row, llm)` and returns a reward.
+    """
     processes: Annotated[int | None, Field(ge=1, le=1024), OPERATIONAL] = None
-    """The most episodes that run at once, each in a process. By default 32, or fewer if memory is short."""
+    """At most this many episodes run at once, each in a process of its own.
+
+    The default is 32, or fewer if memory is short.
+    """
 
 
 class AgentFunction(Env):

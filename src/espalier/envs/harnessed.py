@@ -18,13 +18,16 @@ Ending = Literal["agent_completed", "max_turns_reached", "overlong", "timeout", 
 
 class HarnessedSettings(EnvSettings):
     retries: Annotated[Count, OPERATIONAL] = 2
-    """How often a trial starts afresh when its sandbox or its tokens are missing."""
+    """A trial starts afresh up to this many times if its sandbox fails or its token ids are missing."""
     drop: tuple[Ending, ...] = ("env_setup_failed",)
-    """The endings that leave a trial out of training."""
+    """A trial that has one of these endings is left out of training."""
     max_no_tool: Count = 3
-    """End a trial after so many replies in a row that were offered tools and called none. 0 never does."""
+    """A trial ends after this many replies in a row that were offered tools and called none.
+
+    At 0 it never ends for that reason.
+    """
     train_side_calls: bool = False
-    """Also train on the replies to sub-agents and to requests for a title."""
+    """If true, the replies to sub-agents and to requests for a title are also trained on."""
 
     @field_validator("drop", mode="before")
     @classmethod

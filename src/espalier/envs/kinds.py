@@ -43,7 +43,7 @@ class _KindQuestion(Env):
 
 class BelongingsSettings(EnvSettings):
     people: Annotated[int, Field(ge=2, le=len(_KINDS))] = 3
-    """Each has a thing of another kind."""
+    """A problem names this many people, and each has a thing of a different kind."""
 
 
 class Belongings(_KindQuestion):
@@ -63,7 +63,7 @@ class Belongings(_KindQuestion):
 
 class TallySettings(EnvSettings):
     things: Annotated[int, Field(ge=3, le=1000)] = 16
-    """The length of the list."""
+    """A problem lists this many things."""
 
 
 class Tally(_KindQuestion):

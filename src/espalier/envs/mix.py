@@ -12,34 +12,40 @@ from espalier.envs.protocol import Env, EnvSettings
 
 class PartEval(Settings):
     data: Location | None = None
-    """This part's problems for validation."""
+    """This part is validated on the problems in this file."""
     fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """In place of `eval.fraction`."""
+    """This replaces `eval.fraction` for this part."""
     episodes: Count | None = None
-    """In place of `eval.episodes`, which counts for each part."""
+    """This replaces `eval.episodes` for this part."""
 
 
 class PartRollout(Settings):
     max_tokens: Positive | None = None
-    """In place of `rollout.max_tokens`."""
+    """This replaces `rollout.max_tokens` for this part."""
     max_turns: Positive | None = None
-    """In place of `rollout.max_turns`."""
+    """This replaces `rollout.max_turns` for this part."""
     history: Literal["full", "state"] | None = None
-    """In place of `rollout.history`."""
+    """This replaces `rollout.history` for this part."""
 
 
 class PartSettings(Settings):
     name: PluginName
-    """Its environment, whose own keys stand beside this one."""
+    """The part plays this environment, whose own keys go beside this one."""
     weight: Annotated[float, Field(ge=0)] = 1.0
-    """Its share of the groups and of the score, relative to the others. At 0 it is only scored."""
+    """The part's share of the groups and of the score is in proportion to this weight.
+
+    At 0 it is scored but never trained on.
+    """
     eval: PartEval = PartEval()
     rollout: PartRollout = PartRollout()
 
 
 class MixSettings(EnvSettings):
     parts: dict[str, PartSettings]
-    """By a name of your choice, each an `env` section with a `weight`."""
+    """The run trains on these parts.
+
+    Each has a name of your choice, and is an `env` section with a `weight`.
+    """
 
     @model_validator(mode="after")
     def _usable(self) -> Self:

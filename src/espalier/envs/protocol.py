@@ -126,9 +126,9 @@ class EnvSettings(Settings):
     """The `env` section of a config. Derive from it to add an environment's own keys."""
 
     data: Location | None = None
-    """Where the problems are. Without it they are generated."""
+    """The problems come from this file or data set. Without it, the environment generates them."""
     max_problems: Positive | None = None
-    """Train on only this many of them, chosen at random and the same for every seed."""
+    """Training uses only this many problems of `env.data`, chosen at random but alike for every seed."""
 
     @property
     def gives_rewards(self) -> bool:

@@ -25,11 +25,11 @@ _RETRY_SECONDS = 0.2
 
 class RemoteSettings(EnvSettings):
     url: str
-    """The server's address."""
+    """Episodes are played on the OpenEnv server at this address."""
     key_variable: KeyVariable | None = None
-    """The environment variable that holds its token."""
+    """The server's token is read from the environment variable of this name."""
     system: str = ""
-    """What the model is told first. Another project's server often says nothing of its task."""
+    """This system message starts every prompt. Use it if the server does not explain its task."""
 
     _check_url = field_validator("url")(check_address)
 

@@ -12,48 +12,60 @@ DEFAULT_EPISODES = 512
 
 class Suite(Settings):
     data: Location
-    """Its problems."""
+    """The suite's problems come from this file or data set."""
     part: str | None = None
-    """In a mix, the part whose environment plays them."""
+    """In a mix, the environment of this part plays the suite."""
     samples: Positive = 1
-    """The episodes of each problem."""
+    """Each problem of the suite is played this many times."""
     temperature: Annotated[float, Field(ge=0)] | None = None
-    """By default, that of the rollouts."""
+    """The suite is sampled at this temperature. The default is `rollout.temperature`."""
     in_average: bool = True
-    """Whether it counts in a table's Avg column."""
+    """If true, the suite counts in the Avg column of `espalier table`."""
 
 
 class EvalSettings(Settings):
     episodes: Count | None = None
-    """The most problems to score. By default all held-out rows, or 512 generated. 0 skips evaluation."""
+    """At most this many problems are scored, and 0 skips evaluation.
+
+    The default is all held-out rows, or 512 generated problems.
+    """
     every: Count = 0
-    """Validate after every so many steps, as well as before the first and after the last."""
+    """The run validates after every so many steps, as well as before the first and after the last."""
     before: bool = True
-    """Score the starting model and the baselines."""
+    """If true, the starting model and the scripted baselines are scored before the first step."""
     data: Location | None = None
-    """The problems for validation."""
+    """The run validates on the problems in this file or data set."""
     fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Or the share of `env.data` to hold out. By default a tenth, up to 512 prompts. 0 trains on all."""
+    """Without `eval.data`, this share of `env.data` is held out for validation.
+
+    The default is a tenth, up to 512 prompts, and 0 trains on all rows.
+    """
     metric: Literal["reward", "loss"] = "reward"
-    """Score the model's own episodes, or its loss on those of `rollout.player`."""
+    """`reward` scores the model's own episodes. `loss` scores its loss on those of `rollout.player`."""
     temperature: Annotated[float, Field(ge=0)] | None = None
-    """By default, that of the rollouts."""
+    """Evaluation samples at this temperature, and 0 is greedy. The default is `rollout.temperature`."""
     samples: Positive = 1
-    """The episodes of each problem. Above 1, the score is avg@k and pass@k comes with it."""
+    """Each problem is played this many times. Above 1, the score is avg@k, and pass@k is reported too."""
     seed: int = 0
-    """Decides the problems and the draws. It is apart from `run.seed`, so that runs can be compared."""
+    """This seed chooses the validation problems and their random draws.
+
+    It is separate from `run.seed`, so that runs with different seeds can be compared.
+    """
     banks: Positive = 1
-    """Also report the score of this many equal, disjoint parts."""
+    """The problems are also split into this many equal parts, and each part's score is reported."""
     exclude: bool = True
-    """Keep the problems of `data` and `suites`, and generated validation problems, out of training."""
+    """If true, training never draws the problems of `eval.data` and `eval.suites`.
+
+    It also skips the generated validation problems.
+    """
     step: Count | None = None
-    """The checkpoint that `eval` and `suites` score. 0 is the starting model."""
+    """`eval` and `suites` score the checkpoint of this step. 0 is the starting model."""
     suites: dict[str, Suite] = {}  # noqa: RUF012
-    """The test sets that `espalier suites` scores a finished run on."""
+    """`espalier suites` scores a finished run on these test sets, each under a name of your choice."""
     repeats: Positive = 1
-    """How often it scores each, with the seeds that follow `seed`."""
+    """`espalier suites` scores each test set this many times, with seeds from `eval.seed` upwards."""
     results: LocalPath | None = None
-    """A folder in which `eval` and `select` keep each attempt, and from which they go on."""
+    """`eval` and `select` store each attempt in this folder, and resume from it after an interruption."""
 
     @field_validator("suites", mode="before")
     @classmethod
@@ -71,31 +83,34 @@ class EvalSettings(Settings):
 
 class SelectSettings(Settings):
     trials: Annotated[int, Field(ge=2)] = 4
-    """The attempts at each problem."""
+    """Each problem is tried this many times."""
     instances: LocalPath | None = None
-    """A file of names, one to a line. Only those problems are tried."""
+    """Only the problems that this file names, one to a line, are tried."""
     part: str = ""
-    """In a mix, the part whose rows are tried."""
+    """In a mix, the rows of this part are tried."""
     out: LocalPath | None = None
-    """In place of `--out`."""
+    """The selected problems are written to this Parquet file, unless `--out` names another."""
 
 
 class MeasureSettings(Settings):
     teams: Several[PluginName] = ()
-    """The teams to measure."""
+    """The study measures each of these teams. The default is the config's own team."""
     models: Several[ModelName] = ()
-    """With `teams`, a set of cells for each. By default, the config's own."""
+    """The study measures each team with each of these models. The default is `model.name`."""
     alternatives: Several[Annotated[int, Field(ge=2)]] = ()
-    """The messages that are drawn from one history."""
+    """This many alternative messages are sampled from one history. A list tries each number."""
     continuations: Several[Positive] = ()
-    """With `alternatives`, a cell for each pair. By default, the study's own."""
+    """Each alternative is played to the end this many times, and a list tries each number.
+
+    The default is the study's own.
+    """
     role: str | None = None
-    """Whose messages are the alternatives. By default, the first role's."""
+    """The alternatives are messages of this role. The default is the first role."""
     problems: Positive | None = None
-    """Only the first so many of the problems that `eval` would score."""
+    """The study uses only the first so many of the problems that `eval` would score."""
     screen: Count = 0
-    """Keep only the problems whose rewards differ within this many rollouts."""
+    """A problem is kept only if its rewards differ within this many trial rollouts. 0 keeps all."""
     reference: Positive = 16
-    """The fresh continuations in each reference of the study `credit`."""
+    """The study `credit` estimates a message's true value from this many fresh continuations."""
     null_messages: Annotated[Several[str], Field(min_length=1)] = ("", "No message.")
-    """What takes a message's place in the study `ablation`."""
+    """The study `ablation` puts each of these texts in place of the real message."""

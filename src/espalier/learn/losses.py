@@ -47,28 +47,33 @@ class Loss(Settings, ABC):
     """If so, old log-probs are the learner's own, and with `average=episode` an episode has one ratio."""
 
     name: PluginName = ""
-    """clipped, gspo, cispo, sapo, supervised, or your own class."""
+    """This chooses the loss: `clipped`, `gspo`, `cispo`, `sapo`, `supervised`, or your own `file.py:Name`."""
     average: Average = "token"
-    """Every token of an update weighs the same, or every reply does, or every episode."""
+    """In the loss, each `token`, each reply (`sequence`) or each `episode` has the same weight."""
     kl: NonNegative = 0.0
-    """The weight of a penalty for leaving the starting model."""
-    kl_in: Literal["loss", "reward"] = "loss"
-    """Whether the KL term is added to the loss or taken from the reward."""
-    kl_target: Annotated[float, Field(gt=0)] | None = None
-    """If given, the weight rises while the KL for a token is above this, and falls while it is below."""
-    kl_horizon: Positive = 10_000
-    """The replies over which the weight changes by at most a fifth."""
-    entropy: NonNegative = 0.0
-    """The weight of a bonus for entropy."""
-    mask_truncated: bool = False
-    """Leave out replies that were cut off."""
-    correction: Literal["token", "sequence", "off"] | None = None
-    """Weigh a token, or a reply, by how much likelier the learner finds it than the sampler did.
+    """The KL penalty against the reference model has this weight, which is often called beta.
 
-    By default `token`, in the steps that have a stale reply.
+    At 0 no reference model is loaded.
+    """
+    kl_in: Literal["loss", "reward"] = "loss"
+    """With `loss`, the KL penalty is added to the loss. With `reward`, it is taken from the reward."""
+    kl_target: Annotated[float, Field(gt=0)] | None = None
+    """If this is set, the KL weight rises while the KL per token is above it, and falls while below."""
+    kl_horizon: Positive = 10_000
+    """With `loss.kl_target`, the KL weight changes by at most a fifth over this many replies."""
+    entropy: NonNegative = 0.0
+    """The entropy bonus, which keeps the policy exploring, has this weight."""
+    mask_truncated: bool = False
+    """If true, replies that were cut off at the token limit are left out of the loss."""
+    correction: Literal["token", "sequence", "off"] | None = None
+    """This sets the importance sampling that corrects for off-policy replies.
+
+    Each `token`, or each reply (`sequence`), is weighted by how much likelier the learner finds it than the
+    sampler did, and `off` never corrects. The default is `token`, in the steps that have a reply from older
+    weights.
     """
     correction_cap: Annotated[float, Field(gt=0)] = 2.0
-    """The largest weight that `correction` gives."""
+    """The importance weights of `loss.correction` are truncated at this value."""
 
     @field_validator("correction", mode="before")
     @classmethod
@@ -81,12 +86,12 @@ class Loss(Settings, ABC):
 
 
 class Clipped(Loss):
-    """The clipped ratio of PPO and GRPO."""
+    """This is the clipped surrogate loss of PPO and GRPO."""
 
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """How far below 1 the ratio may go before it stops giving a gradient."""
+    """The ratio of the new probability to the old one is clipped at 1 minus this value."""
     clip_high: Annotated[float, Field(gt=0)] = 0.28
-    """The same, above 1."""
+    """The ratio of the new probability to the old one is clipped at 1 plus this value."""
 
     def per_token(self, inputs: LossInputs) -> Tensor:
         return self._clip(inputs.log_ratios.exp(), inputs.advantages)
@@ -97,7 +102,7 @@ class Clipped(Loss):
 
 
 class Gspo(Clipped):
-    """One ratio for a whole reply: the geometric mean of its tokens' ratios (Zheng et al., 2025).
+    """A whole reply has one ratio, the geometric mean of its tokens' ratios (Zheng et al., 2025).
 
     With `average=episode`, all the replies of an episode have one ratio.
     """
@@ -119,9 +124,9 @@ class Cispo(Loss):
     """The ratio is clipped as a constant weight, so no token loses its gradient (MiniMax, 2025)."""
 
     clip_low: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """How far below 1 the weight may go. At 1 it has no lower bound."""
+    """The weight is at least 1 minus this value. At 1 it has no lower bound."""
     clip_high: Annotated[float, Field(gt=0)] = 4.0
-    """The same, above 1."""
+    """The weight is at most 1 plus this value."""
 
     def per_token(self, inputs: LossInputs) -> Tensor:
         weights = inputs.log_ratios.detach().exp().clamp(1 - self.clip_low, 1 + self.clip_high)
@@ -129,13 +134,13 @@ class Cispo(Loss):
 
 
 class Sapo(Loss):
-    """A sigmoid of the ratio in place of the clip, so that its gradient fades smoothly (Gao et al., 2025)."""
+    """A sigmoid of the ratio replaces the clip, so that the gradient fades smoothly (Gao et al., 2025)."""
 
     average: Average = "sequence"
     tau_positive: Annotated[float, Field(gt=0)] = 1.0
-    """How fast the gradient fades as the ratio leaves 1, where the advantage is positive."""
+    """For a positive advantage, a higher value makes the gradient fade faster as the ratio leaves 1."""
     tau_negative: Annotated[float, Field(gt=0)] = 1.05
-    """The same, where it is negative."""
+    """For a negative advantage, a higher value makes the gradient fade faster as the ratio leaves 1."""
 
     def per_token(self, inputs: LossInputs) -> Tensor:
         advantages = inputs.advantages
@@ -144,7 +149,7 @@ class Sapo(Loss):
 
 
 class Supervised(Loss):
-    """Imitates the replies of `rollout.player`, for a warm start."""
+    """This is the cross-entropy loss of supervised fine-tuning (SFT), on the replies of `rollout.player`."""
 
     uses_advantages: ClassVar[bool] = False
 

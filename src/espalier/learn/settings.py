@@ -13,31 +13,42 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimSettings(Settings):
     lr: Annotated[float, Field(gt=0)] = 1e-6
-    """The learning rate at its peak. With `model.lora` the default is 1e-4, or ten times a recipe's."""
+    """This is the peak learning rate. With `model.lora` the default is 1e-4, or ten times a recipe's."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW uses these two decay rates for its averages of the gradient and of its square."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """AdamW's."""
+    """AdamW applies this weight decay to all trained weights."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """After the warm-up, the learning rate stays `constant`, or falls on a `linear` or `cosine` curve."""
     warmup: Count = 0
-    """The steps over which the rate rises to its peak."""
+    """The learning rate rises linearly to its peak over this many steps."""
     final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the peak rate that a linear or cosine schedule falls to."""
+    """A linear or cosine schedule falls to this share of the peak learning rate."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
-    """Longer gradients are scaled down to this length."""
+    """The gradient is clipped to this norm. `null` turns clipping off."""
     minibatches: Positive = 1
-    """The updates that one pass over a step's episodes is split into."""
+    """A step's replies are split into this many minibatches, with one optimiser update for each."""
     minibatch_size: Positive | None = None
-    """The most replies in one update. It raises `minibatches` where needed."""
+    """A minibatch has at most this many replies. It raises `optim.minibatches` where needed."""
     epochs: Positive = 1
-    """The passes over a step's episodes."""
+    """The optimiser passes over each step's replies this many times (PPO epochs)."""
     micro_batch_tokens: Positive | None = None
-    """The most tokens in one pass: 768 on a CPU, 8,192 on a GPU, or what fits. The gradient is the same."""
+    """One forward and backward pass takes at most this many tokens.
+
+    Gradients are accumulated, so it changes only memory and speed. The default is 768 on a CPU and 8,192 on a
+    GPU, or what fits.
+    """
     checkpointing: bool | None = None
-    """Recompute layers in the backward pass: far less memory, a third more time. By default, if needed."""
+    """If true, layers are recomputed in the backward pass (gradient checkpointing).
+
+    That takes far less memory and a third more time. By default it is on only if the run would not fit
+    otherwise.
+    """
     offload: Several[Literal["activations", "optimizer", "reference"]] | None = None
-    """Which of `activations`, `optimizer` and `reference` wait in host memory. By default, those needed."""
+    """Any of `activations`, `optimizer` and `reference` that this lists is kept in the host's memory.
+
+    By default, a run offloads only what it must to fit.
+    """
 
     @model_validator(mode="after")
     def _offloads_only_recomputed_layers(self) -> Self:
@@ -66,36 +77,45 @@ class OptimSettings(Settings):
 
 class CriticSettings(Settings):
     name: ModelName | None = None
-    """An encoder or a causal model. By default, `model.name`."""
+    """The critic (value model) starts from this encoder or causal model. The default is `model.name`."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """The critic is loaded from this branch, tag or commit on the hub."""
     freeze: tuple[str, ...] = ()
-    """As `model.freeze`."""
+    """These weights of the critic are not trained. They are named as in `model.freeze`."""
     lr: Annotated[float, Field(gt=0)] = 5e-5
-    """The critic's learning rate."""
+    """The critic is trained at this learning rate."""
     max_tokens: Annotated[int, Field(ge=16)] = 2560
-    """A longer history loses its middle."""
+    """The critic reads at most this many tokens. A longer history loses its middle."""
     warmup: Count = 0
-    """The first steps, in which the critic learns and the policy does not."""
+    """For this many steps at the start, only the critic learns, and the policy does not."""
     updates: Positive = 1
-    """Its passes over a step's messages."""
+    """The critic passes over each step's messages this many times."""
     clip: Annotated[float, Field(gt=0)] = 0.5
-    """How far a value may move in one step before it stops giving a gradient."""
+    """The critic's loss is clipped once a value has moved this far within one step, as in PPO."""
 
 
 class TeacherSettings(Settings):
     name: ModelName | None = None
-    """A model with the student's vocabulary, or `self`. Its log-probs give credit to each sampled token."""
+    """This model is the teacher in on-policy distillation, and must have the student's vocabulary.
+
+    With `self`, the student teaches itself.
+    """
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """The teacher is loaded from this branch, tag or commit on the hub."""
     context: Template = None
-    """Text that only the teacher sees. `{column}` is a row's value, and `{feedback}` an outcome's."""
+    """Only the teacher sees this text.
+
+    `{column}` stands for a row's value, and `{feedback}` for the environment's feedback.
+    """
     weight: Annotated[float, Field(gt=0)] = 1.0
-    """What the teacher's credit is multiplied by."""
+    """The advantage that comes from the teacher is multiplied by this weight."""
     reward_weight: Annotated[float, Field(ge=0)] = 1.0
-    """The same, for the credit from rewards. At 0 they are only measured."""
+    """The advantage that comes from rewards is multiplied by this weight. At 0 they are only measured."""
     update_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """How far `self` moves towards the student after a step. At 0 it stays the starting model."""
+    """With `self`, the teacher moves this share of the way to the student after each step.
+
+    At 0 it stays the starting model.
+    """
 
     @model_validator(mode="after")
     def _require_an_effect(self) -> Self:

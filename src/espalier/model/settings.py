@@ -10,32 +10,38 @@ from espalier.base.settings import Positive, Settings, Several
 
 class LoraSettings(Settings):
     rank: Positive = 16
-    """The inner size of each adapter."""
+    """Each adapter has this rank, which peft calls `r`."""
     alpha: Annotated[float, Field(gt=0)] = 32
-    """The update is scaled by alpha / rank."""
+    """An adapter's output is scaled by alpha divided by the rank."""
     targets: tuple[str, ...] | None = None
-    """The layers to adapt, by the ends of their names. By default, every linear layer but the output."""
+    """Layers whose names end in one of these get adapters.
+
+    The default is every linear layer but the output.
+    """
     last_layers: Positive | None = None
-    """Adapt only this many of the model's final layers, so that the backward pass ends early."""
+    """Only this many of the model's final layers get adapters, so that the backward pass ends early."""
 
 
 class ModelSettings(Settings):
     name: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A model on the Hugging Face hub, or a folder."""
+    """The run starts from this model, which is a name on the Hugging Face hub or a folder."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """The model is loaded from this branch, tag or commit on the hub."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """The model runs on `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """What matrix products run in. `auto` is bf16 where the processor has instructions for it."""
+    """Matrix products run in `fp32` or `bf16`. `auto` is bf16 where the processor supports it."""
     layout: Literal["auto", "trie", "flat"] = "auto"
-    """`trie` computes shared prefixes once. `auto` uses it unless the model needs `flat` rows."""
+    """`trie` computes shared prefixes once, and `flat` uses an ordinary padded batch.
+
+    `auto` is `trie` unless the model cannot run that way.
+    """
     lora: LoraSettings | None = None
-    """Train low-rank adapters, not all weights."""
+    """If this is `true` or has keys of its own, the run trains LoRA adapters in place of all weights."""
     freeze: Several[str] = ()
-    """Weights that are not trained: `embeddings`, or patterns of names such as `*.layers.0.*`."""
+    """These weights are not trained. Give `embeddings`, or patterns of names such as `*.layers.0.*`."""
     replay_routing: bool = False
-    """For a mixture of experts: the learner uses the experts that the sampler chose."""
+    """If true, the learner of a mixture of experts uses the experts that the sampler chose."""
 
     @field_validator("lora", mode="before")
     @classmethod

@@ -17,27 +17,27 @@ MAX_ROLES = 64
 
 class Role(Settings):
     system: str = ""
-    """Its system message."""
+    """This is the role's system message."""
     depends_on: Several[str] = ()
-    """It reads the messages of these roles, and of all that they read."""
+    """The role reads the messages of these roles, and of all the roles that they read."""
     with_answer: bool = False
-    """Its message is graded. If no role's is, the last one's is."""
+    """If true, the role's message is graded. If no role has this, the last role's message is."""
     sees_problem: bool = True
-    """Without the problem, it has only its teammates' messages."""
+    """If false, the role does not see the problem, and has only its teammates' messages."""
     tool_turns: Count = 8
-    """The most replies with tool calls before its message. At 0 it is offered no tool."""
+    """The role may make this many replies with tool calls before its message. At 0 it gets no tools."""
     max_tokens: Positive | None = None
-    """By default, `rollout.max_tokens`."""
+    """The role's message has at most this many tokens. The default is `rollout.max_tokens`."""
     prefill: str | None = None
-    """Text that starts its message. An answering role has the environment's by default."""
+    """The role's message starts with this text. An answering role has the environment's by default."""
     model: ModelName | None = None
-    """By default, `model.name`."""
+    """This model plays the role. The default is `model.name`."""
     frozen: bool = False
-    """Played by the starting model, and never trained."""
+    """If true, the starting model plays the role, and is never trained."""
     endpoint: EndpointSettings | None = None
-    """An OpenAI-style server that plays it, untrained."""
+    """The model at this OpenAI-style endpoint plays the role, and is not trained."""
     message: str | None = None
-    """Always says this, for ablations."""
+    """The role always sends this fixed text, which is useful for ablations."""
 
     @property
     def has_model(self) -> bool:
@@ -50,13 +50,13 @@ class Role(Settings):
 
 class TeamSettings(Settings):
     name: PluginName | None = None
-    """A built-in team or a YAML file. Its roles come before those given here."""
+    """This names a built-in team or a YAML file. Its roles come before those in `team.roles`."""
     roles: dict[str, Role] = {}  # noqa: RUF012
-    """Without any, a single agent plays."""
+    """These roles make up the team, each under its name. Without any, a single agent plays."""
     policy: Literal["shared", "per_role"] = "shared"
-    """One model for all roles, or one for each."""
+    """`shared` trains one model on all roles, and `per_role` trains one for each role."""
     combine: Literal["majority", "mean"] = "majority"
-    """The reward when several roles answer."""
+    """If several roles answer, `majority` pays 1 when more than half succeed, and `mean` pays their mean."""
 
     @model_validator(mode="after")
     def _check_graph(self) -> Self:

@@ -10,59 +10,77 @@ from espalier.model.decoding import Decoding
 
 class RolloutSettings(Settings):
     problems: Positive = 8
-    """The problems in a step."""
+    """Each step trains on this many problems (prompts)."""
     group_size: Positive = 8
-    """The episodes that start from each problem."""
+    """Each problem is played this many times, and these episodes form a group."""
     revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of groups that go back to a problem whose rewards differed when it was last played."""
+    """This share of the groups goes back to a problem whose rewards differed when it was last played."""
     max_tokens: Positive = 256
-    """The longest reply."""
+    """One reply has at most this many tokens."""
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    """For sampling and for the learner's log-probs alike."""
+    """Replies are sampled at this temperature, and the learner's log-probs use it too."""
     top_k: Positive | None = None
-    """Draw only from this many of the likeliest tokens."""
+    """Each token is sampled from only this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Draw only from the likeliest tokens that hold this much."""
+    """Each token is sampled from only the likeliest tokens whose probabilities add up to this."""
     ignore_eos: bool = False
-    """Run every reply to `max_tokens`, for timing."""
+    """If true, every reply runs past its end token to `rollout.max_tokens`, which is for benchmarks."""
     history: Literal["full", "state"] = "full"
-    """The agent sees all that was said, or only the system messages and the present observation."""
+    """With `full`, the model sees the whole conversation so far.
+
+    With `state`, it sees only the system messages and the present observation.
+    """
     context: Positive | None = None
-    """The most tokens in a history with its reply. By default, the model's limit."""
+    """A conversation and its next reply have at most this many tokens. The default is the model's limit."""
     max_prompt_tokens: Positive | None = None
-    """The most tokens in a history before its reply. By default, whatever leaves room in `context`."""
+    """A conversation has at most this many tokens before its next reply.
+
+    By default it may have as many as leave room for a reply in `rollout.context`.
+    """
     max_turns: Positive = 1000
-    """Ends an episode that its environment does not."""
+    """An episode ends after this many turns, if its environment has not ended it."""
     player: str | None = None
-    """A scripted player that replies in the model's place, such as `random`."""
+    """This scripted player, such as `random`, replies in place of the model."""
     fork_turns: Several[Annotated[int, Field(ge=2)]] = ()
-    """The turns, counted from 1, at which every episode forks."""
+    """Every episode forks at these turns, counted from 1. A fork samples several replies to one history."""
     fork_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The chance of a fork at any other later turn. With `credit.name=fork` and no `fork_turns`, 0.3."""
+    """An episode forks with this chance at any other turn after the first.
+
+    With `credit.name=fork` and no `rollout.fork_turns`, the default is 0.3.
+    """
     fork_size: Annotated[int, Field(ge=2)] = 2
-    """The siblings at a fork."""
+    """A fork has this many replies (siblings), with that of the episode that forks."""
     fork_depth: Positive = 1
-    """At 1, a new branch plays to its end without forking. At 2, its branches do."""
+    """Forks nest this deep. At 1, a new branch plays to its end without forking again."""
     budget_episodes: Positive | None = None
-    """After a problem's starts, restart from the states most in doubt, up to this many episodes in all."""
+    """After a problem's group, more episodes restart from the states whose value is least certain.
+
+    The problem gets at most this many episodes in all.
+    """
     budget_tokens: Positive | None = None
-    """The same, up to about this many tokens for a problem. A shared prefix counts once."""
+    """This limits such restarts to about this many tokens for a problem. A shared prefix counts once."""
     playout: str | None = None
-    """A scripted player. A fork's siblings are then side branches of one reply, which it finishes."""
+    """This scripted player finishes the side branches of a fork, so that each costs only one reply."""
     constrain_tools: Literal["off", "required", "all"] = "off"
-    """Make every reply one valid call, with only its required arguments or with any."""
+    """Decoding is constrained so that every reply is one valid tool call, unless this is `off`.
+
+    `all` allows any of the tool's arguments, and `required` only the required ones.
+    """
     timeout: Annotated[float, Field(gt=0)] = 300.0
-    """The seconds that one call of an environment or a reward may take."""
+    """One call of an environment or a reward function may take this many seconds."""
     workers: Count = 1
-    """The processes that run reward functions. More use more cores. At 0 they run in the trainer's own."""
+    """This many processes run the reward functions. At 0 they run in the trainer's own process."""
     isolate: bool = False
-    """Run the environment's other calls in those workers too, where even a crash costs only episodes."""
+    """If true, the whole environment runs in those processes, so that a crash costs only episodes."""
     concurrency: Positive = 512
-    """The most episodes, forks aside, that are in play at once."""
+    """At most this many episodes are in play at once, not counting their forks."""
     staleness: Annotated[float, Field(ge=0, le=100)] = 0.0
-    """How many steps' worth of groups may start ahead of the learner. 0 is synchronous."""
+    """Sampling may run this many steps ahead of learning (asynchronous RL). 0 is synchronous."""
     partial: bool = True
-    """An episode may go on under new weights. Otherwise they wait until every episode under way has ended."""
+    """If true, an episode that is under way continues with new weights.
+
+    If false, new weights wait until every such episode has ended.
+    """
 
     @field_validator("constrain_tools", mode="before")
     @classmethod

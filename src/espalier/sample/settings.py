@@ -42,39 +42,45 @@ ENGINE_TRAITS = {
 
 class SamplerSettings(Settings):
     name: Literal["builtin", "vllm", "auto"] = "builtin"
-    """The engine that draws replies. `auto` is vllm where it is installed and can be used."""
+    """This inference engine samples replies: `builtin`, `vllm`, or `auto` for vLLM where it can be used."""
     max_rows: Positive = 256
-    """The most replies that are drawn at once."""
+    """At most this many replies are sampled at once."""
     batch_tokens: Positive = 1024
-    """The most prompt tokens in one forward pass."""
+    """One forward pass reads at most this many prompt tokens."""
     cache_gb: Annotated[float, Field(gt=0)] | None = None
-    """The memory for cached prefixes and a CPU's packed weights. By default, a third of what is free."""
+    """The KV cache, and on a CPU the packed weights, may take this many GB.
+
+    The default is a third of the free memory.
+    """
     command: Annotated[str, Field(pattern=r"\S")] = "vllm serve"
-    """What starts vLLM."""
+    """This command starts vLLM, which may be in another virtual environment."""
     extra_args: str = ""
-    """More arguments for it."""
+    """These arguments are added to vLLM's command."""
     tensor_parallel: Positive = 1
-    """The devices that one replica of vLLM is split over."""
+    """One replica of vLLM is split over this many devices."""
     data_parallel: Positive = 1
-    """The replicas in one vLLM server."""
+    """One vLLM server runs this many replicas."""
     expert_parallel: bool = False
-    """Spread a mixture's experts over those devices."""
+    """If true, vLLM spreads the experts of a mixture of experts over its devices."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] | None = None
-    """vLLM's share of each GPU. In training, by default what the memory plan leaves."""
+    """vLLM takes this share of each GPU. In training, the default is what the memory plan leaves."""
     sleep: bool = True
     """In synchronous training, vLLM gives up its memory while a learner on the same GPU works."""
     transport: Literal["auto", "files"] = "auto"
-    """How whole weights reach vLLM. On GPUs `auto` uses CUDA IPC within a card, and NCCL between cards."""
+    """With `auto`, new weights reach vLLM by CUDA IPC within a GPU, and by NCCL between GPUs.
+
+    With `files`, they go through the disk.
+    """
     max_gap: Annotated[float, Field(gt=0)] = 0.25
-    """The most that rounding may be taken to explain between vLLM's log-probs and the learner's."""
+    """vLLM's log-probs may differ from the learner's by this much at the start, or the run stops."""
     nodes: Positive = 1
-    """The machines that one server's data-parallel replicas are spread over, each started by hand."""
+    """One vLLM server's replicas are spread over this many machines, each of which you start by hand."""
     head_host: str | None = None
-    """With several `nodes`, the address of the first."""
+    """With several `sampler.nodes`, this is the address of the first."""
     node_rank: Positive | None = None
-    """On each further node, its number."""
+    """On each further node, this is its number, counted from 1."""
     timeout: Annotated[float, Field(gt=0)] = 3600.0
-    """The seconds that vLLM may take to start, or over one reply."""
+    """vLLM may take this many seconds to start, and as many for one reply."""
 
     @property
     def engine(self) -> EngineTraits:

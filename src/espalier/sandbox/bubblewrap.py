@@ -28,15 +28,15 @@ class Limits(Settings):
     """What one sandboxed program may use."""
 
     seconds: Annotated[float, Field(gt=0)] = 15.0
-    """For the whole program."""
+    """The whole program may run for this many seconds."""
     memory_mb: Annotated[int, Field(ge=64)] = 4096
-    """For each process."""
+    """Each process of the program may use this many MB of memory."""
     processes: Annotated[int, Field(ge=2)] = 16
-    """Threads count too."""
+    """The program may have this many processes and threads."""
     output_mb: Positive = 1
-    """The most that it may print."""
+    """The program may print this many MB."""
     disk_mb: Positive = 64
-    """The size of the private folder."""
+    """The program's private folder holds this many MB."""
 
 
 @dataclass(frozen=True)

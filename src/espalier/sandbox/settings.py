@@ -15,11 +15,11 @@ Seconds = Annotated[float, Field(gt=0)]
 
 class Mount(Settings):
     host_path: LocalPath
-    """The folder on this machine."""
+    """This folder of the host is shared with the sandbox."""
     mount_path: Annotated[str, Field(pattern="^/")]
-    """Where a sandbox sees it."""
+    """The sandbox sees the folder at this path."""
     read_only: bool = True
-    """Whether writing to it is refused."""
+    """If true, the sandbox cannot write to the folder."""
 
     @model_validator(mode="before")
     @classmethod
@@ -31,37 +31,40 @@ class Mount(Settings):
 
 class SandboxSettings(Settings):
     backend: Literal["bubblewrap", "docker", "kubernetes"] = "bubblewrap"
-    """What isolates a trial."""
+    """Each trial is isolated by `bubblewrap`, `docker` or `kubernetes`."""
     mounts: tuple[Mount, ...] = ()
-    """Folders of the host that every sandbox sees."""
+    """Every sandbox sees these folders of the host."""
     python: str = "python3"
-    """The program in the sandbox that runs its warden."""
+    """This Python in the sandbox runs the warden, Espalier's small supervising program."""
     memory_mb: Annotated[int, Field(ge=64)] = 4096
-    """The memory of a sandbox."""
+    """A sandbox may use this many MB of memory, unless its task states another limit."""
     storage_mb: Positive = 2048
-    """With `memory_mb`, for a task that does not state its own."""
+    """In bubblewrap, each writable folder holds this many MB, unless the task states another limit."""
     processes: Annotated[int, Field(ge=8)] = 512
-    """The most that may run in one."""
+    """A sandbox may have this many processes and threads."""
     output_mb: Positive = 16
-    """The most that one command may print."""
+    """One command may print this many MB."""
     start_timeout: Seconds = 1200
-    """The seconds that a sandbox may take to start, without its wait for a busy cluster."""
+    """A sandbox may take this many seconds to start, not counting any wait for a busy cluster."""
     deadline: Seconds = 6000
-    """The whole life of a sandbox, without that wait."""
+    """A sandbox may live for this many seconds, not counting any wait for a busy cluster."""
     registry: str | None = None
-    """Where the tasks' images lie, each as `openswe-NAME:latest`."""
+    """The tasks' images are pulled from this registry, each as `openswe-NAME:latest`."""
     inline_build: bool = False
-    """On Kubernetes, follow a task's Dockerfile inside its pod."""
+    """If true, a Kubernetes pod runs the steps of its task's Dockerfile itself, with no registry."""
     docker_host: str | None = None
-    """The engine. By default, that of `DOCKER_HOST` or of Docker's current context."""
+    """Containers run on the Docker engine at this address.
+
+    The default is that of `DOCKER_HOST`, or of Docker's current context.
+    """
     kubeconfig: LocalPath | None = None
-    """The file that names the cluster."""
+    """This file says which Kubernetes cluster to use."""
     namespace: str = "default"
-    """Where the pods go."""
+    """Pods are created in this Kubernetes namespace."""
     mirror: str | None = None
-    """On Kubernetes, a registry to take the images that tasks name from."""
+    """On Kubernetes, the images that tasks name are pulled from this registry in place of their own."""
     firewall_image: str = "nicolaka/netshoot:v0.13"
-    """Any image with a shell and iptables."""
+    """A pod's firewall runs in this image, which may be any with a shell and iptables."""
 
     @field_validator("mounts", mode="before")
     @classmethod

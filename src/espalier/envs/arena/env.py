@@ -19,17 +19,21 @@ _TRIAL_GAMES, _TRIAL_TURNS = 4, 12
 
 class ArenaSettings(EnvSettings):
     game: str
-    """Its id in TextArena, such as `TicTacToe-v0-train`."""
+    """The model plays the TextArena game with this id, such as `TicTacToe-v0-train`."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for making the game."""
+    """These keyword arguments are passed to the game when it is made."""
     system: str = "Reply with your move in square brackets."
-    """The system message."""
+    """This system message starts every prompt."""
     prefill: str = ""
-    """Text that starts every reply."""
+    """Every reply starts with this text, and the model continues it."""
     opponent: PluginName = "random"
-    """Whom scores are against: `random`, or your function from the game's text and a `Random` to a move."""
+    """Scores are earned against this opponent.
+
+    It is `random`, or your own function as `file.py:name`, which takes the game's text and a `Random` and
+    returns a move.
+    """
     self_play: bool = True
-    """In training, the model is its own opponent. Otherwise it trains against `opponent`."""
+    """If true, the model is its own opponent in training. If false, it trains against `env.opponent`."""
 
 
 class TextArena(Env):

@@ -34,12 +34,12 @@ _TASKS = (
 
 class CodeSettings(EnvSettings):
     system: str = "Reply with Python code only."
-    """The system message."""
+    """This system message starts every prompt."""
     prefill: str = ""
-    """Text that starts every reply."""
+    """Every reply starts with this text, and the model continues it."""
     limits: Limits = Limits()
     imports: tuple[str, ...] | None = None
-    """The only modules that a program may import. By default, all that are installed."""
+    """A program may import only these modules. By default it may import all that are installed."""
 
 
 class Code(Env):

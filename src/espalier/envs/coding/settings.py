@@ -12,17 +12,23 @@ from espalier.sandbox.settings import SandboxSettings, Seconds
 
 class CodingSettings(HarnessedSettings):
     harness: str = "simple"
-    """A preset, or any shell command."""
+    """This coding agent (harness) works on each task.
+
+    It is `simple`, `mini-swe-agent`, `openhands`, `claude-code`, `opencode`, or any shell command.
+    """
     harness_args: str = ""
-    """More arguments for it, as a shell would read them."""
+    """These arguments are added to the harness's command, as a shell would read them."""
     harness_files: Annotated[Several[LocalPath], SOURCE_CODE] = ()
-    """Files and folders that are copied into /harness."""
+    """These files and folders are copied into the sandbox, under /harness."""
     harness_home: LocalPath | None = None
-    """Where a preset is installed: a virtual environment or an npm prefix. By default, found on PATH."""
+    """The harness is installed in this virtual environment or npm prefix. By default it is found on PATH."""
     agent_timeout: Seconds = 2400
-    """The most seconds that a harness may work."""
+    """In training, the harness may work on one task for this many seconds."""
     eval_agent_timeout: Seconds | None = 4800
-    """Outside training. A task's own limit holds where it is lower."""
+    """In evaluation, the harness may work on one task for this many seconds.
+
+    A task's own limit applies where it is lower.
+    """
     sandbox: Annotated[SandboxSettings, OPERATIONAL] = SandboxSettings()
 
     @field_validator("sandbox", mode="before")

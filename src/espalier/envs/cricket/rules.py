@@ -28,31 +28,34 @@ class Effects(Settings):
     """The first five add up to aggression. The others add up to the batter's edge."""
 
     shot: Size = 0.4
-    """For each step from `rotate` towards `six` or `defend`."""
+    """Aggression rises by this for each step from the shot `rotate` to `six`, and falls towards `defend`."""
     risk: Size = 0.2
-    """For the risk that the batter is told to take."""
+    """Aggression rises by this if the batter is told to take high risks, and falls by it for low ones."""
     line: Size = 0.15
-    """Up for `stumps`, down for `leg`."""
+    """Aggression rises by this if the bowler aims at `stumps`, and falls by it for the line `leg`."""
     field: Size = 0.15
-    """With five fielders allowed deep, and less with fewer."""
+    """An attacking field raises aggression by this, and a defensive one lowers it.
+
+    The effect is smaller when fewer than five fielders are allowed deep.
+    """
     aim: Size = 0.15
-    """For what the bowler is told to aim at."""
+    """Aggression rises by this if the bowler is told to take a wicket, and falls by it if told to contain."""
     zone: Size = 0.24
-    """Lost by a shot into the guarded zone. Any other gains a third of it."""
+    """A shot into the guarded zone lowers the batter's edge by this. Any other adds a third of it."""
     weakness: Size = 0.36
-    """Lost against the batter's weak length. Any other gains a third of it."""
+    """A ball of the batter's weak length lowers the batter's edge by this. Any other adds a third of it."""
     style: Size = 0.06
-    """Lost against the style that the batter dislikes, and gained against the other."""
+    """The batter's edge falls by this against the bowling style they dislike, and rises against the other."""
     skill: Size = 0.04
-    """For each point by which the batter's skill, from 1 to 5, passes the bowler's."""
+    """The batter's edge rises by this for each point of skill (1 to 5) that they have over the bowler."""
     repeat: Size = 0.1
-    """What a side loses by its last call's planned zone, or by its line and length in a stock ball."""
+    """A side loses this much edge if it repeats its last planned zone, or a stock ball's line and length."""
     variation: Size = 0.5
-    """The share by which a variation raises wides and no-balls."""
+    """A variation delivery makes wides and no-balls likelier by this share."""
     pitch: Size = 0.14
-    """For the pitch."""
+    """The pitch adds a random edge for both sides' batters, with this standard deviation."""
     strength: Size = 0.07
-    """With `pitch`, the deviations of a match's and of each team's seeded edge."""
+    """Each team has a random strength with this standard deviation, and the difference adds to its edge."""
 
 
 @dataclass(frozen=True)

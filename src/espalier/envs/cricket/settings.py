@@ -15,13 +15,13 @@ Weight = Annotated[float, Field(ge=0)]
 
 class Weights(Settings):
     result: Weight = 1.0
-    """Of the rubric for winning."""
+    """The reward for the result of the match has this weight."""
     cricket: Weight = 0.3
-    """Of the rubric for the quality of play."""
+    """The reward for the quality of play has this weight."""
     behavior: Weight = 0.2
-    """Of the rubric for keeping to a plan."""
+    """The reward for keeping to a declared plan has this weight."""
     validity: Weight = 0.2
-    """Of the rubric for legal calls."""
+    """The reward for making legal tool calls has this weight."""
 
     @property
     def limit(self) -> float:
@@ -31,25 +31,31 @@ class Weights(Settings):
 
 class CricketSettings(EnvSettings):
     overs: Annotated[int, Field(ge=1, le=50)] = 5
-    """In each innings."""
+    """Each innings lasts this many overs."""
     wickets: Annotated[int, Field(ge=1, le=10)] | None = None
-    """In each innings. By default they follow from the overs."""
+    """Each side has this many wickets. By default the number follows from the overs."""
     variant: Literal["per_ball", "per_over"] = "per_ball"
-    """With `per_over`, a delivery call holds for the over."""
+    """With `per_ball` the model plays each ball, and with `per_over` one call holds for a whole over."""
     protocol: Literal["tools", "choice"] = "tools"
-    """`choice` shows a few words of the state, and takes one word: a shot or a length."""
+    """With `tools`, the model plays by tool calls.
+
+    With `choice`, it sees a few words about the state and answers with one word, a shot or a length.
+    """
     tools: Literal["all", "play"] = "all"
-    """`play` offers only the toss and the two tools that play a ball, for small models."""
+    """`all` offers every tool. `play` offers only the toss and the two that play a ball, for small models."""
     opponent: Literal["heuristic", "cricsheet", "llm_live", "llm_cached"] = "heuristic"
-    """Who captains the other side."""
+    """This captain leads the other side: `heuristic`, `cricsheet`, `llm_live` or `llm_cached`."""
     opponent_endpoint: EndpointSettings | None = None
-    """The model behind `llm_live` and `llm_cached`."""
+    """The model at this endpoint is the opponent `llm_live` or `llm_cached`."""
     opponent_data: Location | None = None
-    """Where `llm_live` records its choices, and `llm_cached` finds them."""
+    """`llm_live` records its choices in this file, and `llm_cached` reads them from it."""
     on_miss: Literal["error", "fallback"] = "error"
-    """What `llm_cached` does in a state that was not recorded."""
+    """In a state that was not recorded, `llm_cached` raises an `error` or makes a `fallback` move."""
     table: Location | None = None
-    """By default `t20` up to 20 overs, and `odi` above."""
+    """The outcomes of balls are drawn from this table, which `espalier cricket fit` can write.
+
+    The default is the built-in `t20` up to 20 overs, and `odi` above.
+    """
     effects: Effects = Effects()
     weights: Weights = Weights()
 

@@ -18,15 +18,18 @@ SEED_RANGE = 2**32  # many environments pass their seed on to NumPy's legacy gen
 
 class GymSettings(EnvSettings):
     id: PluginName
-    """A registered id, or `file.py:Name` or `package.module:Name` of a class or a factory."""
+    """This names the environment, by its registered id or as `file.py:Name` of a class or a factory.
+
+    `package.module:Name` also works.
+    """
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for making the environment."""
+    """These keyword arguments are passed to the environment when it is made."""
     actions: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
-    """The names of discrete actions, in order. By default, their numbers."""
+    """The model chooses among these names of the discrete actions, in order. The default is their numbers."""
     system: str = ""
-    """The system message."""
+    """This system message starts every prompt."""
     max_turns: Positive = 100
-    """The turn after which an episode ends, if the environment has not ended it."""
+    """An episode ends after this many turns, if the environment has not ended it."""
 
     @field_validator("actions")
     @classmethod

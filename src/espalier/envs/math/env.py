@@ -26,11 +26,11 @@ _THINGS = ("apples", "books", "cups", "pencils", "shells", "stamps", "tiles", "t
 
 class MathSettings(EnvSettings):
     system: str = r"Put the final answer in \boxed{}."
-    """The system message."""
+    """This system message starts every prompt."""
     prefill: str = ""
-    """Text that starts every reply."""
+    """Every reply starts with this text, and the model continues it."""
     seconds: Annotated[float, Field(gt=0)] = SECONDS
-    """The time for comparing one answer. Past it, the answer is wrong."""
+    """Comparing one answer may take this many seconds. An answer that takes longer counts as wrong."""
 
 
 class Math(Env):

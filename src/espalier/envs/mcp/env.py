@@ -22,9 +22,12 @@ from espalier.envs.tool_env import ToolEnv, read_calls
 
 class McpSettings(PromptsSettings):
     servers: dict[str, McpServer]
-    """The servers whose tools are offered, under names of your choice."""
+    """The model is offered the tools of these MCP servers, each under a name of your choice."""
     answer_tool: str | None = None
-    """The name of a further tool, which gives the answer. `rollout.constrain_tools` needs one."""
+    """The model gets one more tool of this name, through which it gives its answer.
+
+    `rollout.constrain_tools` needs one.
+    """
 
     def check_constrained_calls(self) -> None:
         if not self.answer_tool and self.reward_input != "messages":

@@ -20,29 +20,32 @@ class McpServer(Settings):
     """A server whose tools a model may call. Give its `command` or its `url`."""
 
     command: tuple[str, ...] = ()
-    """The program that serves over stdio, with its arguments, as a list or as one line."""
+    """This command starts a server that speaks over stdio. Give it as a list or as one line."""
     directory: LocalPath | None = None
-    """The folder that the command runs in. By default, the present one."""
+    """The command runs in this folder. The default is the working directory."""
     variables: dict[str, str] = Field(default_factory=dict)
-    """Environment variables for the command, which inherits only a few, such as PATH and HOME."""
+    """The command gets these environment variables. It inherits only a few, such as PATH and HOME."""
     secrets: Several[KeyVariable] = ()
-    """The names of further variables that the command inherits. Their values are never stored."""
+    """The command also inherits the variables of these names. Their values are never stored."""
     url: str | None = None
-    """The address of a server that speaks streamable HTTP, such as http://localhost:8000/mcp."""
+    """A server that speaks streamable HTTP is at this address, such as http://localhost:8000/mcp."""
     key_variable: KeyVariable | None = None
-    """The environment variable that holds its bearer token."""
+    """The server's bearer token is read from the environment variable of this name."""
     headers: dict[str, SecretStr] = Field(default_factory=dict)
-    """Further HTTP headers. Their values are never stored, so write each as `${env:NAME}`."""
+    """Requests carry these HTTP headers. Their values are never stored, so write each as `${env:NAME}`."""
     tools: Several[str] = ()
-    """The tools to offer. By default, all."""
+    """Only these tools of the server are offered to the model. By default all are."""
     prefix: str = ""
-    """Put before each tool's name, for two servers that use the same one."""
+    """This text is put before each tool's name, which helps when two servers use the same name."""
     shared: bool | None = None
-    """Whether episodes share one session. By default, only if the server marks every tool as read-only."""
+    """If true, all episodes share one session.
+
+    By default they do only if the server marks every tool as read-only.
+    """
     max_processes: Positive = 32
-    """The most episodes that have processes of their own at once. Further ones wait."""
+    """At most this many episodes have a server process of their own at once. The others wait."""
     timeout: Annotated[float, Field(gt=0)] = 60.0
-    """The seconds that the server may take to start, and to answer one call."""
+    """The server may take this many seconds to start, and as many to answer one call."""
 
     @model_validator(mode="before")
     @classmethod

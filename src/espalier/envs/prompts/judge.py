@@ -30,15 +30,15 @@ _VERDICT = re.compile(rf"[\s*`#]*score[\s*]*:[\s*]*(\d+(?:\.\d+)?)(?:\s*/\s*{_TO
 
 class JudgeSettings(Settings):
     endpoint: EndpointSettings
-    """The model that judges."""
+    """The model at this OpenAI-style endpoint is the judge."""
     rubric: Annotated[str, Field(min_length=1)]
-    """It may name a row's columns, as in `{answer}`."""
+    """The judge scores each reply against this text, which may name a row's columns, as in `{answer}`."""
     weight: float = 1.0
-    """The reward for a full score."""
+    """A reply with the judge's full score earns this reward."""
     max_tokens: Positive = 512
-    """For one verdict."""
+    """The judge may write this many tokens for one verdict."""
     cache: Annotated[LocalPath | None, OPERATIONAL] = None
-    """A file that keeps verdicts from one run to the next."""
+    """This file keeps the verdicts from one run to the next."""
 
 
 class Judge:

@@ -12,9 +12,9 @@ from espalier.envs.protocol import EnvSettings
 
 class WeightedReward(Settings):
     name: PluginName
-    """A built-in's short name, `file.py:name` or `package.module:name`."""
+    """This names the function: a built-in reward, `file.py:name` or `package.module:name`."""
     weight: float = 1.0
-    """What the function's value is multiplied by."""
+    """The function's value is multiplied by this weight."""
 
 
 # The tags keep a bad weight from being reported as a bad string.
@@ -26,23 +26,35 @@ RewardItem = Annotated[
 
 class PromptsSettings(EnvSettings):
     data: Location
-    """A JSONL, JSON, CSV, TSV or Parquet file, or `hf:owner/name[/config][:split]`."""
+    """The rows come from this JSONL, JSON, CSV, TSV or Parquet file, or `hf:owner/name[/config][:split]`."""
     template: Template = None
-    """The user message, with `{column}` for a row's values. Without it, the `prompt` column is used."""
+    """This is the user message, in which `{column}` stands for a row's value.
+
+    Without it, the `prompt` column is used.
+    """
     system: str | None = None
-    """A system message to put before each prompt."""
+    """This system message is put before each prompt."""
     prefill: str = ""
-    """Text that starts every reply."""
+    """Every reply starts with this text, and the model continues it."""
     choices: tuple[str, ...] | None = None
-    """If given, the reply is exactly one of these."""
+    """If this list is given, decoding is constrained so that the reply is exactly one of its strings."""
     rewards: Several[RewardItem] = ()
-    """Reward functions, each a name or `{name, weight}`. Their weighted values add up."""
+    """These reward functions score each reply, and their weighted values add up.
+
+    Each is a name or `{name, weight}`.
+    """
     judge: JudgeSettings | None = None
-    """A further reward, from a model that reads a rubric."""
+    """A model that reads a rubric (an LLM judge) adds one more reward."""
     reward_input: Literal["auto", "text", "messages"] = "auto"
-    """Whether reward functions get strings or message lists. `auto` follows the prompt, as TRL does."""
+    """Reward functions get strings with `text`, and lists of messages with `messages`.
+
+    `auto` follows the form of the prompt, as TRL does.
+    """
     completion: Template = None
-    """A template for the reply of the `demonstration` player, for supervised warm starts."""
+    """A supervised warm start imitates this reply, in which `{column}` stands for a row's value.
+
+    The scripted player `demonstration` gives it.
+    """
 
     @field_validator("choices", mode="before")
     @classmethod

@@ -28,15 +28,18 @@ _BY_HASH_ORDER = ("isomorphic_strings", "polynomial_multiplication", "ransom_not
 
 class ReasoningSettings(EnvSettings):
     task: str
-    """Its name in reasoning-gym, such as `chain_sum`."""
+    """The model trains on the reasoning-gym task of this name, such as `chain_sum`."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The task's own settings, such as `max_digits`."""
+    """These settings, such as `max_digits`, are passed to the task."""
     system: str = f"Put the final answer between {_OPEN} and {_CLOSE}."
-    """The system message."""
+    """This system message starts every prompt."""
     prefill: str = ""
-    """Text that starts every reply."""
+    """Every reply starts with this text, and the model continues it."""
     partial_credit: bool = True
-    """Training rewards the grader's score. Otherwise it rewards only a full score, as success always does."""
+    """If true, the reward is the grader's score. If false, only a full score is rewarded.
+
+    Success always needs a full score.
+    """
     limits: Limits = Limits()
 
 

@@ -18,19 +18,19 @@ class Symbols(Settings):
     """What the drawn views show for each kind of cell."""
 
     wall: Symbol = "#"
-    """A wall."""
+    """This symbol draws a wall."""
     floor: Symbol = "_"
-    """An empty cell."""
+    """This symbol draws an empty cell."""
     target: Symbol = "O"
-    """An empty target."""
+    """This symbol draws an empty target."""
     box: Symbol = "X"
-    """A box that is not on a target."""
+    """This symbol draws a box that is not on a target."""
     box_on_target: Symbol = "√"
-    """A box on a target."""
+    """This symbol draws a box on a target."""
     player: Symbol = "P"
-    """The player, when not on a target."""
+    """This symbol draws the player, when not on a target."""
     player_on_target: Symbol = "S"
-    """The player on a target."""
+    """This symbol draws the player on a target."""
 
     @cached_property
     def tiles(self) -> Tiles:
@@ -47,37 +47,37 @@ class Symbols(Settings):
 
 class SokobanSettings(EnvSettings):
     size: Annotated[int, Field(ge=5, le=20)] = 6
-    """The rows and the columns of a generated board, outer wall included."""
+    """A generated board has this many rows and columns, with its outer wall."""
     boxes: Positive = 1
-    """The boxes on a generated board."""
+    """A generated board has this many boxes."""
     min_solution: Positive = 1
     """Generate only boards whose shortest solution has at least this many moves."""
     max_solution: Positive | None = None
     """Generate only boards whose shortest solution has at most this many moves."""
     view: View = "grid_coord"
-    """How a state is shown."""
+    """The model sees the board in this view: `grid`, `coord`, `grid_coord`, `relative` or `interior`."""
     symbols: Symbols = Symbols()
     """The symbols of the views that draw the board."""
     protocol: Literal["text", "choice"] = "text"
-    """`text` parses moves out of a free reply; `choice` offers the four moves, one move a turn."""
+    """With `text`, moves are parsed from a free reply. With `choice`, each reply is one of the four moves."""
     max_actions: Positive = 10
-    """The moves in an episode."""
+    """An episode has at most this many moves."""
     max_turns: Positive = 5
-    """The replies in an episode of the text protocol."""
+    """With the text protocol, an episode has at most this many replies."""
     actions_per_turn: Positive = 2
-    """The moves kept from one reply of the text protocol."""
+    """With the text protocol, at most this many moves of one reply are played."""
     think: bool = True
-    """Whether a reply of the text protocol has a think block before its answer."""
+    """If true, a reply of the text protocol has a think block before its answer."""
     format_penalty: Annotated[float, Field(le=0)] = -0.1
-    """The reward for a reply of the text protocol that has no move, or an unknown one."""
+    """With the text protocol, a reply that has no move, or an unknown one, earns this reward."""
     reward: Literal["game", "sparse"] = "game"
-    """`game` scores each move, each box and the solution; `sparse` gives 1 for the solution only."""
+    """`game` rewards each move, each box and the solution. `sparse` gives 1 for the solution only."""
     charge_unplayed: bool = True
-    """Whether an episode that ends unsolved pays for the moves that it left, so that idling gains nothing."""
+    """If true, an unsolved episode also pays for its unused moves, so that idling gains nothing."""
     shaping: Annotated[float, Field(ge=0)] = 0.0
-    """In training, the extra reward for getting one move closer to a solution. 0 is off."""
+    """In training, a move that gets one step closer to a solution earns this extra reward. 0 turns it off."""
     max_states: Positive = 200_000
-    """The largest distance table that shaping, the solver or the solution-length filter may build."""
+    """Shaping, the solver and the limits on a solution's length may search this many states of a board."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

@@ -9,7 +9,6 @@ import json
 import multiprocessing
 import random
 import socket
-import sqlite3
 import tempfile
 import threading
 import time
@@ -22,10 +21,9 @@ import safetensors.torch
 import torch
 
 from espalier.online.config import load_online_config
-from espalier.online.rule import teach
+from espalier.online.log.replay import replay
 from espalier.online.service import serve_online
 from espalier.online.state import StateFile
-from espalier.online.worker import lesson_of
 
 ACTIONS = ["left", "right", "stay"]
 
@@ -121,16 +119,15 @@ def main():
 
 
 def check(config, state, decided, told):
-    """One pass over the stored feedback must give the stored weights, bit for bit."""
-    with closing(StateFile(state)) as file, closing(sqlite3.connect(state)) as db:
-        rows = {id: file.decision(id) for id in decided}
-        lost = sum(row is None or ACTIONS[row["action"]] != decided[id] for id, row in rows.items())
-        lost += sum(rows[id] is None or rows[id]["content"] is None for id in told)
-        loaded = load_online_config(config, ())
-        rule = loaded.rule.started(loaded.load_policy())
-        for (id,) in db.execute("SELECT id FROM feedback ORDER BY number"):
-            teach(rule, lesson_of(row := file.decision(id), rule.policy.task), row["step"], seed=0)
-        stored = safetensors.torch.load(file.learned()["tensors"])
+    """One pass over the log must give the stored weights, bit for bit."""
+    with closing(StateFile(state)) as file:
+        rows, stored = {row.id: row for row in file.rows()}, safetensors.torch.load(file.learned()["tensors"])
+    lost = sum(id not in rows or rows[id].action != action for id, action in decided.items())
+    lost += sum(id not in rows or not rows[id].feedback for id in told)
+    loaded = load_online_config(config, ())
+    rule = loaded.rule.started(loaded.load_policy())
+    for _ in replay([*rows.values()], rule):
+        pass
     same = all(torch.equal(stored[name], tensor) for name, tensor in rule.policy.state().items())
     counts = {"decisions": len(decided), "feedback": len(told), "updates": rule.policy.updates}
     return counts | {"lost": lost, "same_weights": same}

@@ -79,6 +79,8 @@ from .online.lessons import Feedback as Feedback
 from .online.lessons import Hindsight as Hindsight
 from .online.lessons import Lesson as Lesson
 from .online.lessons import Observed as Observed
+from .online.log.exporting import read_online_log as read_online_log
+from .online.log.rebuild import rebuild_online as rebuild_online
 from .online.notifications.bench import bench_online as bench_online
 from .online.policy import ChoicePolicy as ChoicePolicy
 from .online.rule import OnlineRule as OnlineRule

@@ -16,9 +16,9 @@ from espalier.online.bundle.graphs import _convolution_backward
 from espalier.online.bundle.runner import BundleError, Runner
 from espalier.online.config import load_online_config
 from espalier.online.lessons import Feedback, Lesson, Observed
+from espalier.online.log.learned import load_learned
 from espalier.online.rule import replay_rng, teach
 from espalier.online.state import StateFile
-from espalier.online.worker import load_learned
 
 from support.hub import hub  # noqa: F401
 from support.online import small_task

@@ -1,34 +1,29 @@
-"""A learner for a user's own decisions. It decides on one copy of the adapter while the other learns."""
+"""A learner for a user's own decisions. It decides on one copy of the weights while the other learns."""
 
 import atexit
-import copy
-import json
 import os
-import threading
+import time
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from espalier.base.errors import EspalierError, InputError, suggest
+from espalier.base.errors import EspalierError, InputError
 from espalier.base.plugins import describe_error
-from espalier.config.layers import Overrides, Source
+from espalier.config.layers import Overrides, Source, as_arguments
 from espalier.online.config import load_online_config
-from espalier.online.lessons import Feedback, Observed
-from espalier.online.rule import OnlineRule, choose
+from espalier.online.lessons import Observed
+from espalier.online.log import calls, exporting, importing
+from espalier.online.log.calls import Contradiction, UnknownDecision
+from espalier.online.log.learned import config_for, sections_of
+from espalier.online.log.rebuild import checked_renames
+from espalier.online.log.replay import feedback_of
+from espalier.online.log.rows import LoggedFeedback, LogRow
+from espalier.online.rule import choose, within
 from espalier.online.state import StateFile
-from espalier.online.worker import LessonWorker, feedback_of, identity_of
+from espalier.online.worker import LessonWorker
 
-MAX_ID_LENGTH = 200
-
-
-class UnknownDecision(InputError):
-    """No decision has the id."""
-
-
-class Contradiction(InputError):
-    """The id is taken by something that says otherwise."""
+Names = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -40,47 +35,80 @@ class Choice:
 
 
 class OnlineLearner:
-    """Decides now and learns later. All that a call has returned is on disk. Threads may share it."""
+    """Decides now and learns later. All that a call has returned is on disk. Threads may share it.
+
+    A call that edits the log returns once the weights have followed, or at once with `wait=False`.
+    """
 
     def __init__(self, source: Source, overrides: Overrides = (), *, state: str | os.PathLike[str]) -> None:
         """`source` is a config file or its sections, and `state` a SQLite file, which is made if need be."""
-        config = load_online_config(source, overrides)
-        self._task, self._actions = config.task, list(config.task.actions)
-        self._file, self._deciding = StateFile(state), threading.RLock()
+        load_online_config(source, overrides)  # a bad config leaves no file behind
+        self._source, self._file = (source, overrides), StateFile(state)
         try:
-            self._rule = config.rule.started(config.load_policy())
-            learning = config.load_policy(twin=self._rule.policy)
-            if self._file.learned()["identity"] is None:
-                self._file.set_identity(identity_of(config, learning))
-            self._worker = LessonWorker(self._file, config, learning, self._adopt)
+            config, begun = config_for(self._file, source, overrides), self._file.edits()["rebuild"]
+            resumes = begun is not None and begun["config"] == sections_of(config)
+            before = load_online_config(self._file.learned()["config"], ()) if resumes else config
+            self._worker = LessonWorker(self._file, before)
         except BaseException:
             self._file.close()
             raise
         atexit.register(self.close)  # torch aborts a process that ends in the middle of an update
+        try:
+            self._file.set("edits", rebuild=None)
+            if resumes:
+                self._worker.rebuild(config, begun["renamed"])
+        except BaseException:
+            self.close()
+            raise
 
-    def decide(self, context: str | Mapping[str, Any], *, id: str | None = None) -> Choice:
-        """With an `id` of your own, a call that is repeated returns the first one's choice."""
-        text, id = _as_text(context), uuid.uuid4().hex if id is None else _checked_id(id)
-        with self._deciding:
-            if (row := self._file.decision(id)) is not None:
-                if row["context"] != text:
-                    raise Contradiction(f"The id {id!r} belongs to another context. Use a new id.")
-                return self._choice(id, row["action"], row["probs"])
-            step = self._file.steps() + 1
+    def decide(
+        self,
+        context: str | Mapping[str, Any],
+        *,
+        id: str | None = None,
+        allowed: Names = None,
+        explore: bool = True,
+        person: str | None = None,
+    ) -> Choice:
+        """One of the `allowed` actions, and without `explore` the likeliest. `person` is for `delete`.
+
+        With an `id` of your own, a call that is repeated returns the first one's action.
+        """
+        text, id = calls.as_text(context), uuid.uuid4().hex if id is None else calls.checked_id(id)
+        with self._worker.lock:
+            rule, actions = self._worker.deciding, self._actions
+            row = calls.checked_call(id, text, actions, allowed, explore, person)
+            if (earlier := self._file.row(id)) is not None:
+                if difference := calls.difference(earlier, row, context):
+                    raise Contradiction(f"The id {id!r} belongs to {difference}. Use a new id.")
+                return Choice(str(earlier.action), id, _shown_probs(earlier))
+            step, numbers = self._file.steps() + 1, row.allowed and [*map(actions.index, row.allowed)]
             try:
-                action, probs, behaviour = choose(self._rule, Observed(text), step, seed=0)
+                action, probs, behaviour = choose(rule, Observed(text), step, 0, numbers, explore)
             except (EspalierError, KeyboardInterrupt):
                 raise
             except BaseException as error:  # a user's rule that exits must not end the app
-                raise EspalierError(f"The rule {self._rule.name} failed: {describe_error(error)}") from error
-            self._check_teachable(text, action, Feedback(tuple(range(len(probs)))))
-            self._file.add_decision(id, step, text, action, probs, behaviour, self._rule.policy.updates)
-        return self._choice(id, action, probs)
+                raise EspalierError(f"The rule {rule.name} failed: {describe_error(error)}") from error
+            row = replace(
+                row,
+                time=time.time(),
+                action=actions[action],
+                probability=behaviour[action],
+                explored=probs[action] < max(probs[one] for one in numbers or range(len(probs))),
+                behaviour=dict(zip(actions, behaviour, strict=True)),
+                probs=dict(zip(actions, probs, strict=True)),
+                lessons_seen=self._worker.lessons_seen,
+                step=step,
+                updates=rule.policy.updates,
+            )
+            self._check_teachable(row, LoggedFeedback())
+            self._file.add_decision(row)
+        return Choice(actions[action], id, _shown_probs(row))
 
     def feedback(
         self,
         id: str,
-        correct: str | Sequence[str] | None = None,
+        correct: Names = None,
         *,
         good: bool | None = None,
         reward: float | None = None,
@@ -92,51 +120,126 @@ class OnlineLearner:
         taken was, and so does a `reward` that comes alone. `outcome` tells the teacher what happened.
         A later call may add to an earlier one, but not contradict it.
         """
-        row = self._known(id)
-        support = self._support(row["action"], correct, good)
-        if reward is not None and not (isinstance(reward, int | float) and abs(reward) <= 1e9):
-            raise InputError(f"reward={reward!r} is not a finite number within ±1e9. Give one, or none.")
-        if reward is None and correct is None and good is None and not (outcome and row["content"]):
-            raise InputError("Feedback needs correct, good or reward. If nothing was heard, send none.")
-        outcome = _as_text(outcome, "outcome") if outcome else ""
-        told: dict[str, Any] | None = {"support": support, "reward": reward, "outcome": outcome}
-        with self._deciding:
-            if earlier := self._known(id)["content"]:
-                told = _joined(earlier, support, reward, outcome)
-            if told is None:
-                said = json.dumps(self.history(id)["feedback"])
-                raise Contradiction(f"Decision {id!r} has other feedback, which stands: {said}.")
-            if earlier and told.items() <= earlier.items():
+        with self._worker.lock:
+            row = self._known(id)
+            told = calls.checked_feedback(row, self._actions, correct, good, reward, outcome)
+            if (whole := calls.joined(row, told, self._actions)) is None:
                 return False
-            self._check_teachable(row["context"], row["action"], feedback_of(told, row["action"], self._task))
-            self._file.put_feedback(row["id"], told)
+            self._check_teachable(row, whole)
+            self._file.add_feedback(row.id, replace(whole, time=time.time()))
         self._worker.wake()
         return True
+
+    def correct(
+        self,
+        id: str,
+        correct: Names = None,
+        *,
+        good: bool | None = None,
+        reward: float | None = None,
+        outcome: str = "",
+        wait: bool = True,
+    ) -> bool:
+        """Replace all of a decision's feedback, and unlearn what it said. False if nothing changes."""
+        with self._worker.lock:
+            row = self._known(id)
+            told = calls.checked_feedback(
+                replace(row, feedback=()), self._actions, correct, good, reward, outcome
+            )
+            if is_news := not calls.is_known(row, told, self._actions):
+                self._check_teachable(row, told)
+                self._file.correct(row.id, replace(told, time=time.time()))
+        self._worker.follow_edits(wait=wait)
+        return is_news
+
+    def delete(self, ids: Names = None, *, person: str | None = None, wait: bool = True) -> int:
+        """Erase these records, or a person's, with all that was learned from them. Returns their number."""
+        if (ids is None) == (person is None):
+            raise InputError("Say what to delete: give either ids or a person.")
+        with self._worker.lock:
+            if person is not None:
+                rows = self._file.rows("person = ?", calls.checked_id(person, "A person"))
+            else:
+                rows = [self._known(id) for id in (ids if isinstance(ids, list | tuple | set) else [ids])]
+            if found := {row.id for row in rows}:
+                self._file.delete(found)
+        self._worker.follow_edits(wait=wait)
+        return len(found)
+
+    def import_rows(
+        self, rows: importing.Rows, *, replace: bool = False, retired: Collection[str] = (), wait: bool = True
+    ) -> dict[str, int]:
+        """Add a file or a list of labelled examples or logged decisions, and learn from them.
+
+        With `replace`, a row whose id is known corrects that decision's feedback. Rows may name actions that
+        were `retired`. Returns how many were `added`, `updated` and `unchanged`.
+        """
+        table, actions = importing.read_source(rows), self._actions
+        known = {row.id: row for row in self._file.rows()}
+        plan = importing.planned(table, actions, retired, known, replace, self._check_teachable)
+        with self._worker.lock:
+            if actions != self._actions or not plan.holds_for(self._file):
+                raise Contradiction("The log changed while the rows were read. Import them again.")
+            plan.write(self._file)
+        self._worker.follow_edits(wait=wait)
+        return plan.counts()
+
+    def rebuild(
+        self,
+        source: Source | None = None,
+        overrides: Overrides = (),
+        *,
+        renamed: Mapping[str, str] | None = None,
+        retired: Collection[str] = (),
+        wait: bool = True,
+    ) -> None:
+        """Learn the log anew, under another config or under its own as that reads now.
+
+        `renamed` gives actions' new names by their old ones. The old weights decide until it has ended.
+        """
+        if source is None:
+            source, own = self._source
+            overrides = [*as_arguments(own), *as_arguments(overrides)] if overrides else own
+        config = config_for(self._file, source, overrides)
+        future = self._worker.rebuild(config, checked_renames(self._file, config, renamed or {}, retired))
+        future.add_done_callback(
+            lambda _: future.exception() or setattr(self, "_source", (source, overrides))
+        )
+        if wait:
+            future.result()
+
+    def retry(self) -> int:
+        """Let the lessons that failed wait again, and return their number."""
+        with self._worker.paused():
+            return self._file.retry()
+
+    def rows(self, **filters: Any) -> list[dict[str, Any]]:
+        """The log, as `read_online_log` gives it, and with the same filters."""
+        return exporting.selected(self._file, **filters)
 
     def history(self, id: str) -> dict[str, Any]:
         """A decision, its feedback, and what became of that."""
         row = self._known(id)
-        content = row["content"]
-        says_which = content and len(content["support"]) < len(self._actions)
-        feedback = content and {
-            "correct": [self._actions[one] for one in content["support"]] if says_which else None,
-            "reward": content["reward"],
-            "outcome": content["outcome"],
-        }
-        own = {key: row[key] for key in ("context", "time", "updates", "heard", "fate")}
-        return vars(self._choice(id, row["action"], row["probs"])) | own | {"feedback": feedback}
+        told = {"feedback": calls.described(row, self._actions), "probs": _shown_probs(row)}
+        names = ("id", "action", "context", "time", "updates", "person", "allowed", "probability", "explored")
+        last = row.latest or LoggedFeedback()
+        return {name: getattr(row, name) for name in names} | told | {"heard": last.time, "fate": last.fate}
 
     def status(self) -> dict[str, Any]:
-        """Counts of decisions, feedback, feedback that is `waiting`, its `fates`, and `updates`."""
-        return self._file.counts()
+        """Counts of decisions, feedback, feedback that is `waiting`, its `fates`, and `updates`.
+
+        During a rebuild it also has `rebuilding`, and after one that failed, `rebuild_error`.
+        """
+        rebuild = self._worker.status()
+        return self._file.counts() | rebuild
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Until all feedback so far has been learned from. False if the time ran out."""
+        """Until all feedback and all edits so far have been learned from. False if the time ran out."""
         return self._worker.wait(seconds)
 
     def reset(self) -> None:
         """Forget all that was learned, and feedback that is waiting. The records stay."""
-        self._worker.reset(self._deciding)
+        self._worker.reset()
 
     def close(self) -> None:
         """Feedback that is still waiting is learned from when the file is next opened."""
@@ -150,62 +253,24 @@ class OnlineLearner:
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def _adopt(self, learned: OnlineRule) -> None:
-        adapter, memory = learned.policy.adapter(), copy.deepcopy(learned.memory)
-        with self._deciding:
-            self._rule.policy.restore(adapter, learned.policy.updates)
-            self._rule.memory[:] = memory
+    @property
+    def _actions(self) -> list[str]:
+        return list(self._worker.config.task.actions)
 
-    def _choice(self, id: str, action: int, probs: Sequence[float]) -> Choice:
-        return Choice(self._actions[action], id, dict(zip(self._actions, probs, strict=True)))
-
-    def _known(self, id: str) -> dict[str, Any]:
-        if (row := self._file.decision(_checked_id(id))) is None:
+    def _known(self, id: object) -> LogRow:
+        if (row := self._file.row(calls.checked_id(id))) is None:
             raise UnknownDecision(f"No decision has the id {id!r}. Use one that decide returned.")
         return row
 
-    def _support(self, action: int, correct: str | Sequence[str] | None, good: bool | None) -> list[int]:
-        names = self._actions if correct is None else correct
-        names = names if isinstance(names, list | tuple | set) else [names]  # type: ignore[list-item]
-        for name in names:
-            if name not in self._actions:
-                raise InputError(f"{repr(name)[:80]} is no action. {suggest(str(name)[:80], self._actions)}")
-        if good not in (None, True, False):
-            raise InputError(f"good={good!r} is not valid. Give true or false.")
-        named = {self._actions.index(name) for name in names}
-        support = sorted(one for one in named if good is None or (one == action) == good)
-        if not support:
-            raise InputError("This feedback leaves no action that could be right. Check correct and good.")
-        return support
-
-    def _check_teachable(self, text: str, action: int, feedback: Feedback) -> None:
+    def _check_teachable(self, row: LogRow, told: LoggedFeedback) -> None:
         """The teacher's prompt is the longer one. Found out later, that would cost the lesson."""
-        if self._rule.needs_teacher:
-            self._rule.policy.prompts.teacher(self._task.view(text, action, feedback))
+        with self._worker.lock:
+            rule, task = self._worker.deciding, self._worker.config.task
+            if rule.needs_teacher and (found := feedback_of(row, told, task)):
+                rule.policy.prompts.teacher(task.view(row.context, *found))
 
 
-def _joined(
-    earlier: Mapping[str, Any], support: Sequence[int], reward: float | None, outcome: str
-) -> dict[str, Any] | None:
-    """Both feedbacks as one. None if they cannot both be true."""
-    left = [one for one in earlier["support"] if one in support]
-    rewards, outcomes = {earlier["reward"], reward} - {None}, {earlier["outcome"], outcome} - {""}
-    if not left or len(rewards) > 1 or len(outcomes) > 1:
-        return None
-    return {"support": left, "reward": next(iter(rewards), None), "outcome": next(iter(outcomes), "")}
-
-
-def _as_text(context: object, name: str = "context") -> str:
-    if isinstance(context, Mapping):
-        plain = partial(json.dumps, ensure_ascii=False, default=str)
-        context = "\n".join(f"{key}: {v if isinstance(v, str) else plain(v)}" for key, v in context.items())
-    if not isinstance(context, str) or not context.strip():
-        raise InputError(f"The {name} must be some text, or a mapping from names to values.")
-    return context.encode(errors="replace").decode()
-
-
-def _checked_id(id: object) -> str:
-    id = str(id) if type(id) is int else id
-    if not (isinstance(id, str) and 0 < len(id) <= MAX_ID_LENGTH and id.isprintable()):
-        raise InputError(f"An id is printable text of 1 to {MAX_ID_LENGTH} characters, not {repr(id)[:40]}.")
-    return id
+def _shown_probs(row: LogRow) -> dict[str, float]:
+    names = list(row.probs or ())
+    allowed = [number for number, name in enumerate(names) if name in (row.allowed or ())]
+    return dict(zip(names, within((*(row.probs or {}).values(),), allowed or None), strict=True))

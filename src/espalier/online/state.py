@@ -1,184 +1,176 @@
-"""A learner's SQLite file: its decisions, their feedback, and what it has learned from that.
+"""A learner's state: the log of its decisions and feedback, and what it has learned from that.
 
 A lesson's fate and the weights after it are written in one transaction, so each counts exactly once.
-Feedback that grows waits again, and keeps under `taught` what the rule was given before.
+An edit of the log is counted in `edits`, and no lesson is learned until a rebuild has caught up with it.
 """
 
-import fcntl
-import json
-import os
-import sqlite3
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-from espalier.base.errors import EspalierError, InputError
+from espalier.base.errors import InputError
+from espalier.base.files import PathLike
+from espalier.online.log import tables
+from espalier.online.log.database import Database
+from espalier.online.log.rows import FAILED, Log, LoggedFeedback, LogRow
 
-FORMAT = 1
-_APPLICATION = int.from_bytes(b"Espa")
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE decisions (
-    id TEXT PRIMARY KEY, time REAL, step INTEGER, context TEXT, action INTEGER, probs TEXT, behaviour TEXT,
-    updates INTEGER);
-CREATE TABLE feedback (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE REFERENCES decisions, time REAL, content TEXT, fate TEXT);
-CREATE INDEX waiting ON feedback (number) WHERE fate IS NULL;
-CREATE TABLE clock (steps INTEGER);
-CREATE TABLE learned (identity TEXT, updates INTEGER, memory TEXT, tensors BLOB);
-INSERT INTO clock VALUES (0);
-INSERT INTO learned VALUES (NULL, 0, '[]', NULL);
-PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
-_JOINED = (
-    "SELECT decisions.*, content, fate, feedback.time AS heard FROM decisions LEFT JOIN feedback USING (id)"
-)
-_AS_JSON = ("probs", "behaviour", "content", "identity", "memory")
+_LATEST = "lesson IN (SELECT max(lesson) FROM feedback GROUP BY id)"
 
 
-class StateFile:
-    def __init__(self, path: str | os.PathLike[str], *, writable: bool = True) -> None:
-        self.path, self._lock = Path(path).expanduser().resolve(), threading.RLock()
-        self._claim = self._claimed() if writable else None
-        try:
-            if writable:
-                os.close(os.open(self.path, os.O_CREAT, 0o600))  # SQLite gives its other files the same mode
-            address = f"{self.path.as_uri()}?mode={'rwc' if writable else 'ro'}"
-            self._db = sqlite3.connect(address, uri=True, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
-            self._prepare()
-        except (InputError, OSError, sqlite3.Error) as error:
-            self.close()
-            raise InputError(f"{path} is not a learner's state ({error}). Name another file.") from None
+def read_log(path: PathLike) -> Log:
+    """It writes nothing, and a learner may have the state open."""
+    with closing(StateFile(path, writable=False)) as file, file.reading():
+        if (identity := (learned := file.learned())["identity"]) is None:
+            raise InputError(f"No learner has been started on {path}. Name another file.")
+        actions, rule = identity["task.actions"], identity["task.rule"]
+        return Log(file.rows(), actions, rule, learned["config"], file.counts())
 
-    def close(self) -> None:
-        with self._lock:
-            for held in filter(None, (getattr(self, "_db", None), self._claim)):
-                held.close()
 
+class StateFile(Database):
     def learned(self) -> dict[str, Any]:
-        return self._rows("SELECT * FROM learned")[0]
+        return self._values("SELECT * FROM learned")[0]
+
+    def identity(self) -> dict[str, Any]:
+        """What the weights are tied to. It is empty for a new state."""
+        return self._values("SELECT identity FROM learned")[0]["identity"] or {}
+
+    def edits(self) -> dict[str, Any]:
+        """How many were `made` and `learned`, whether deleted bytes are `unerased`, and a `rebuild` begun."""
+        return self._values("SELECT * FROM edits")[0]
 
     def steps(self) -> int:
         """The decisions since the last reset."""
-        return int(self._rows("SELECT steps FROM clock")[0]["steps"])
+        return self._value("SELECT coalesce(max(step), 0) FROM decisions")
 
-    def decision(self, id: str) -> dict[str, Any] | None:
-        return next(iter(self._rows(f"{_JOINED} WHERE id = ?", id)), None)
+    def last(self, table: str) -> int:
+        """The highest number that a row of `decisions` or of `feedback` ever had."""
+        return self._value("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?", table)
 
-    def next_waiting(self) -> dict[str, Any] | None:
-        waiting = self._rows("SELECT id FROM feedback WHERE fate IS NULL ORDER BY number LIMIT 1")
-        return self.decision(waiting[0]["id"]) if waiting else None
+    def rows(self, where: str = "1", *values: object) -> list[LogRow]:
+        with self.reading() as db:
+            found = db.execute(tables.query_of_rows(where), values).fetchall()
+        return tables.as_rows(found)
+
+    def row(self, id: str) -> LogRow | None:
+        return next(iter(self.rows("id = ?", id)), None)
+
+    def next_waiting(self) -> tuple[LogRow, int] | None:
+        """A row, and the number of its lesson."""
+        query = "SELECT id, lesson FROM feedback WHERE fate IS NULL AND (SELECT made = learned FROM edits)"
+        with self.reading():
+            first = self._values(f"{query} ORDER BY lesson LIMIT 1")
+            return (self.rows("id = ?", first[0]["id"])[0], first[0]["lesson"]) if first else None
 
     def counts(self) -> dict[str, Any]:
-        fates = self._rows("SELECT fate, count(*) AS count FROM feedback GROUP BY fate")
+        with self.reading():
+            fates = self._values(
+                f"SELECT fate, count(*) AS count FROM feedback WHERE {_LATEST} GROUP BY fate"
+            )
+            (totals,) = self._values(
+                "SELECT (SELECT count(*) FROM decisions) AS decisions, updates FROM learned"
+            )
         by_fate = {row["fate"]: row["count"] for row in fates}
-        totals = self._rows("SELECT (SELECT count(*) FROM decisions) AS decisions, updates FROM learned")[0]
         return totals | {"feedback": sum(by_fate.values()), "waiting": by_fate.pop(None, 0), "fates": by_fate}
 
-    def set_identity(self, identity: Mapping[str, Any]) -> None:
-        with self._transaction() as db:
-            db.execute("UPDATE learned SET identity = ?", [json.dumps(identity)])
+    def set(self, table: str, /, **values: Any) -> None:
+        """Columns of `learned` or `edits`."""
+        with self.writing() as db:
+            tables.update(db, table, **values)
 
-    def add_decision(
-        self, id: str, step: int, context: str, action: int, probs: Any, behaviour: Any, updates: int
-    ) -> None:
-        row = [id, time.time(), step, context, action, json.dumps(probs), json.dumps(behaviour), updates]
-        with self._transaction() as db:
-            db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-            db.execute("UPDATE clock SET steps = ?", [step])
+    def add_decision(self, row: LogRow) -> None:
+        with self.writing() as db:
+            tables.insert_row(db, row)
 
-    def put_feedback(self, id: str, told: Mapping[str, Any]) -> None:
-        """All that is known of a decision, in the place of what was."""
-        with self._transaction() as db:
-            if (
-                row := db.execute("SELECT content, fate FROM feedback WHERE id = ?", [id]).fetchone()
-            ) is None:
-                db.execute(
-                    "INSERT INTO feedback VALUES (NULL, ?, ?, ?, NULL)", [id, time.time(), json.dumps(told)]
-                )
-                return
-            content = json.loads(row["content"])
-            taught = content.get("taught") if row["fate"] is None else _taught(content, row["fate"])
-            values = [time.time(), json.dumps({**told, "taught": taught}), id]
-            db.execute("UPDATE feedback SET time = ?, content = ?, fate = NULL WHERE id = ?", values)
+    def add_feedback(self, id: str, part: LoggedFeedback) -> None:
+        with self.writing() as db:
+            tables.insert_feedback(db, id, part)
 
-    def settle(self, row: Mapping[str, Any], fate: str, updates: int, memory: str, tensors: bytes) -> None:
-        """`row` is the one that was learned from. Its feedback may have grown meanwhile."""
-        with self._transaction() as db:
-            now = json.loads(
-                db.execute("SELECT content FROM feedback WHERE id = ?", [row["id"]]).fetchone()[0]
+    def settle(self, fates: Mapping[int, str], learned: Mapping[str, Any]) -> None:
+        with self.writing() as db:
+            db.executemany(
+                "UPDATE feedback SET fate = ? WHERE lesson = ?", ((f, n) for n, f in fates.items())
             )
-            if now == row["content"]:
-                db.execute("UPDATE feedback SET fate = ? WHERE id = ?", [fate, row["id"]])
-            else:
-                content = json.dumps(now | {"taught": _taught(row["content"], fate)})
-                db.execute("UPDATE feedback SET content = ? WHERE id = ?", [content, row["id"]])
-            db.execute("UPDATE learned SET updates = ?, memory = ?, tensors = ?", [updates, memory, tensors])
+            tables.update(db, "learned", **learned)
 
     def reset(self) -> None:
-        with self._transaction() as db:
-            db.execute("UPDATE feedback SET fate = 'reset' WHERE fate IS NULL")
-            db.execute("UPDATE learned SET updates = 0, memory = '[]', tensors = NULL")
-            db.execute("UPDATE clock SET steps = 0")
+        with self.writing() as db:
+            tables.update(db, "feedback", fate="reset")
+            tables.update(db, "decisions", step=0)
+            tables.update(db, "learned", updates=0, lesson=self.last("feedback"), memory=[], tensors=None)
 
-    def _claimed(self) -> Any:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            file = self.path.with_name(f".{self.path.name}.lock").open("a")
-        except (OSError, ValueError) as error:
-            raise InputError(f"{self.path} cannot be written ({error}). Name another file.") from None
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise InputError(
-                f"Another learner has {self.path} open. Close it, or ask it over HTTP."
-            ) from None
-        return file
+    def retry(self) -> int:
+        """Failed lessons become the last ones. They left nothing behind, so the weights stay true."""
+        failed = f"id IN (SELECT id FROM feedback WHERE fate IN (?, ?) AND {_LATEST})"
+        with self.writing() as db:
+            parts = {row.id: row.feedback[-1] for row in self.rows(failed, *FAILED)}
+            for id, part in sorted(parts.items(), key=lambda pair: pair[1].lesson):
+                db.execute("DELETE FROM feedback WHERE lesson = ?", [part.lesson])
+                tables.insert_feedback(db, id, replace(part, lesson=0, fate=None))
+        return len(parts)
 
-    def _prepare(self) -> None:
-        def value(query: str) -> Any:
-            return self._db.execute(query).fetchone()[0]
+    def append(self, rows: Sequence[LogRow]) -> None:
+        """An edit. The rows' lessons come after all others, in their own order."""
+        numbers = sorted((part.lesson, place) for place, row in enumerate(rows) for part in row.feedback)
+        with self.writing() as db:
+            first, step = self.last("feedback"), self.steps()
+            for place, row in enumerate(rows):
+                parts = (
+                    replace(p, lesson=first + bisect_right(numbers, (p.lesson, place))) for p in row.feedback
+                )
+                seen, step = (
+                    first + bisect_right(numbers, (row.lessons_seen, len(rows))),
+                    step + bool(row.step),
+                )
+                tables.insert_row(
+                    db, replace(row, feedback=(*parts,), lessons_seen=seen, step=row.step and step)
+                )
+            db.execute("UPDATE edits SET made = made + 1")
 
-        if self._claim and not value("SELECT count(*) FROM sqlite_master"):
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.executescript(_SCHEMA)
-        if value("PRAGMA application_id") != _APPLICATION:
-            raise InputError("it holds something else")
-        if value("PRAGMA user_version") > FORMAT:
-            raise InputError("a newer Espalier wrote it, and is needed to read it")
-        self._db.execute("PRAGMA synchronous = FULL")
-        if self._claim:
-            # Each commit is copied from the -wal file at once, so the state is whole without it.
-            self._db.executescript("PRAGMA wal_autocheckpoint = 1; PRAGMA wal_checkpoint;")
-            for path in (Path(f"{self.path}{ending}") for ending in ("", "-wal", "-shm")):
-                with suppress(OSError):  # it may be another user's
-                    if path.stat().st_mode & 0o007:
-                        path.chmod(0o600)
+    def correct(self, id: str, part: LoggedFeedback) -> None:
+        """An edit. `part` takes the place of all the decision's feedback, as if it had come first."""
+        with self.writing() as db:
+            first = self._value("SELECT min(lesson) FROM feedback WHERE id = ? AND fate IS NOT 'reset'", id)
+            db.execute("DELETE FROM feedback WHERE id = ?", [id])
+            tables.insert_feedback(db, id, replace(part, lesson=first or 0, fate=None))
+            db.execute("UPDATE edits SET made = made + ?", [bool(first)])
 
-    def _rows(self, query: str, *values: object) -> list[dict[str, Any]]:
-        with self._transaction() as db:
-            rows = [dict(row) for row in db.execute(query, values)]
-        return [{k: json.loads(v) if k in _AS_JSON and v else v for k, v in row.items()} for row in rows]
+    def delete(self, ids: Iterable[str]) -> None:
+        """An edit."""
+        with self.writing() as db:
+            for id in ids:
+                db.execute("DELETE FROM feedback WHERE id = ?", [id])
+                db.execute("DELETE FROM decisions WHERE id = ?", [id])
+            db.execute("UPDATE edits SET made = made + 1, last_deletion = made + 1")
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._lock, self._db:
-                yield self._db
-        except sqlite3.Error as error:
-            raise EspalierError(f"{self.path} failed ({error}). What it held before is kept.") from error
+    def rebuilt(self, edits: int, rows: Iterable[LogRow], renamed: Mapping[str, str]) -> None:
+        """Store what a rebuild of the log after so many `edits` made of its decisions."""
+        with self.writing() as db:
+            for row in rows:
+                derived = {name: getattr(row, name) for name in ("step", "probs", "updates", "lessons_seen")}
+                tables.update(db, "decisions", "id", id=row.id, **derived)
+            for row in (row.renamed(renamed) for row in (self.rows() if renamed else ())):
+                named = {name: getattr(row, name) for name in ("action", "allowed", "behaviour")}
+                tables.update(db, "decisions", "id", id=row.id, **named)
+                for part in row.feedback:
+                    tables.update(db, "feedback", "lesson", lesson=part.lesson, correct=part.correct)
+            db.execute(
+                "UPDATE edits SET unerased = unerased OR last_deletion > learned, learned = ?", [edits]
+            )
 
+    def erase(self) -> bool:
+        """Whether nothing that was deleted, and has been unlearned, is left in the file's bytes."""
+        if self.edits()["unerased"]:
+            if not self.vacuum():
+                return False
+            self.set("edits", unerased=0)
+        return True
 
-def _taught(content: Mapping[str, Any], fate: str) -> dict[str, Any] | None:
-    if fate == "reset":
-        return None
-    if fate in ("failed", "not finite"):  # it left nothing behind
-        return content.get("taught")
-    return {key: value for key, value in content.items() if key != "taught"} | {"fate": fate}
+    def _value(self, query: str, *values: object) -> int:
+        with self.reading() as db:
+            return int(db.execute(query, values).fetchone()[0] or 0)
+
+    def _values(self, query: str) -> list[dict[str, Any]]:
+        with self.reading() as db:
+            return [tables.decoded(row.keys(), row) for row in db.execute(query).fetchall()]

@@ -1,82 +1,42 @@
-"""The learning half of a learner: it works through stored feedback, in order, on a thread of its own."""
+"""The learning half of a learner: on a thread of its own, it works through stored feedback and rebuilds."""
 
-import json
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
-import safetensors.torch
-
-from espalier.base.errors import InputError
+from espalier.base.errors import EspalierError
 from espalier.base.plugins import describe_error
 from espalier.online.config import OnlineConfig
-from espalier.online.lessons import Feedback, Lesson, Observed
-from espalier.online.policy import ChoicePolicy
-from espalier.online.prompts import TaskSettings
-from espalier.online.rule import OnlineRule, teach
+from espalier.online.log.calls import Contradiction
+from espalier.online.log.learned import description_of, learned_values, load_learned, sections_of
+from espalier.online.log.rebuild import Rebuild
+from espalier.online.log.replay import adopt, learn
 from espalier.online.state import StateFile
 
 _log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5
 _CLOSE_SECONDS = 60
-
-
-def identity_of(config: OnlineConfig, policy: ChoicePolicy) -> dict[str, Any]:
-    """What a state is tied to."""
-    return {"task.rule": config.rule.name, "task.actions": list(config.task.actions)} | policy.identity()
-
-
-def load_learned(file: StateFile, config: OnlineConfig, policy: ChoicePolicy) -> OnlineRule:
-    """The config's rule on `policy`, as the file has them."""
-    stored = file.learned()
-    stored["tensors"] = stored["tensors"] and safetensors.torch.load(stored["tensors"])
-    stored, rule = policy.migrated(stored), config.rule.started(policy)
-    for key, value in identity_of(config, policy).items():
-        if stored["identity"] is not None and (old := stored["identity"][key]) != value:
-            was = "" if key.endswith(".name") else f" ({old})"
-            raise InputError(f"{file.path} was made with another {key}{was}. Use that, or a new state file.")
-    if stored["tensors"] is not None:
-        policy.restore(stored["tensors"], stored["updates"])
-    rule.memory[:] = stored["memory"]
-    return rule
-
-
-def feedback_of(told: Mapping[str, Any], action: int, task: TaskSettings) -> Feedback:
-    """A label implies a reward and a reward a label, so that every rule learns from either."""
-    support, reward = tuple(told["support"]), told["reward"]
-    if reward is None:
-        reward = 1.0 if support == (action,) else 0.0 if action in support else -1.0
-    elif len(support) == len(task.actions):
-        support = tuple(one for one in support if (one == action) == (reward > task.good_above))
-    return Feedback(support, told["outcome"], reward=reward)
-
-
-def lesson_of(row: Mapping[str, Any], task: TaskSettings) -> Lesson:
-    action, taught = row["action"], row["content"].get("taught")
-    return Lesson(
-        Observed(row["context"]),
-        action,
-        feedback_of(row["content"], action, task),
-        tuple(row["probs"]),
-        tuple(row["behaviour"]),
-        earlier=feedback_of(taught, action, task) if taught else None,
-    )
+_CLOSED = "The learner was closed before its rebuild had ended."
 
 
 class LessonWorker:
-    def __init__(
-        self,
-        file: StateFile,
-        config: OnlineConfig,
-        policy: ChoicePolicy,
-        publish: Callable[[OnlineRule], None],
-    ) -> None:
-        self._file, self._config, self._policy, self._publish = file, config, policy, publish
-        self._working, self._news, self._is_closed = threading.Lock(), threading.Condition(), False
-        self._is_idle = False
+    """`config`, `deciding` and `lessons_seen` change together, and only while `lock` is held."""
+
+    def __init__(self, file: StateFile, config: OnlineConfig) -> None:
+        self._file, self.config, self.lock = file, config, threading.RLock()
+        self.deciding = config.rule.started(config.load_policy())
+        self._learning = config.rule.started(config.load_policy(twin=self.deciding.policy))
+        self._working, self._news = threading.Lock(), threading.Condition()
+        self._is_closed, self._is_idle, self._pauses = False, False, 0
+        self._asked: tuple[Rebuild, Future[None]] | None = None
+        self._rebuild: Rebuild | None = None
+        self._rebuild_error: str | None = None
         self._reload()
+        file.set("learned", **description_of(config, self._learning.policy))
         self._thread = threading.Thread(target=self._run, name="espalier-lessons", daemon=True)
         self._thread.start()
 
@@ -86,23 +46,82 @@ class LessonWorker:
             self._news.notify_all()
 
     def wait(self, seconds: float | None) -> bool:
-        with self._news:
-            return self._news.wait_for(lambda: self._is_idle or self._is_closed, seconds) and self._is_idle
+        return self._wait_for(lambda: self._is_idle, seconds)
 
-    def reset(self, deciding: Any) -> None:
-        with self._working, deciding:
+    def follow_edits(self, *, wait: bool) -> None:
+        """With `wait`, until the weights follow from the edits so far, and what they deleted is erased."""
+
+        def is_done() -> bool:
+            return (edits := self._file.edits())["learned"] >= made and not edits["unerased"]
+
+        made = self._file.edits()["made"]
+        self.wake()
+        if wait and not self._wait_for(is_done, None):
+            raise EspalierError(f"{_CLOSED} It starts again when {self._file.path} is next opened.")
+
+    def rebuild(self, config: OnlineConfig, renamed: Mapping[str, str]) -> Future[None]:
+        """The model is loaded by the caller, who is thus told if it cannot be."""
+        twin = self.deciding.policy if _models(config) == _models(self.config) else None
+        rebuild, future = Rebuild(config, renamed, twin, is_strict=True), Future[None]()
+        with self._news:
+            if self._asked is not None:
+                raise Contradiction("Another rebuild is under way. Ask again when it has ended.")
+            self._file.set("edits", rebuild={"config": sections_of(config), "renamed": renamed})
+            self._asked, self._rebuild_error = (rebuild, future), None
+            self.wake()
+        return future
+
+    def status(self) -> dict[str, Any]:
+        """Nothing, unless a rebuild is under way or the last one failed."""
+        with self._news:
+            edits, rebuild = self._file.edits(), self._rebuild
+            if self._asked or edits["made"] > edits["learned"] or edits["unerased"]:
+                return {
+                    "rebuilding": {
+                        "done": rebuild.done if rebuild else 0,
+                        "of": rebuild.total if rebuild else 0,
+                    }
+                }
+            return {"rebuild_error": self._rebuild_error} if self._rebuild_error else {}
+
+    def reset(self) -> None:
+        with self.paused(), self.lock:
             self._file.reset()
             self._reload()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """After the lesson in hand. A rebuild starts again afterwards."""
+        with self._news:
+            self._pauses += 1
+        try:
+            with self._working:
+                yield
+        finally:
+            with self._news:
+                self._pauses -= 1
+                self.wake()
 
     def close(self) -> None:
         with self._news:
             self._is_closed = True
             self._news.notify_all()
         self._thread.join(_CLOSE_SECONDS)  # a user's rule may hang, and its lesson then waits in the file
+        self._answer(EspalierError(f"{_CLOSED} It is as it was before."))
+
+    def _wait_for(self, is_done: Callable[[], bool], seconds: float | None) -> bool:
+        with self._news:
+            self._news.wait_for(lambda: self._is_closed or is_done(), seconds)
+            return self._is_idle if self._is_closed else is_done()
 
     def _reload(self) -> None:
-        self._rule = load_learned(self._file, self._config, self._policy)
-        self._publish(self._rule)
+        self._learning = load_learned(self._file, self.config, self._learning.policy)
+        self._publish(self._file.learned()["lesson"])
+
+    def _publish(self, lesson: int) -> None:
+        with self.lock:
+            adopt(self.deciding, self._learning)
+            self.lessons_seen = lesson
 
     def _run(self) -> None:
         is_stale = False
@@ -114,32 +133,77 @@ class LessonWorker:
                     if is_stale:
                         self._reload()
                     is_stale = True  # until the lesson is on disk
-                    if (row := self._file.next_waiting()) is not None:
-                        self._learn(row)
+                    has_worked = self._rebuild_if_due() or self._learn_next()
                     is_stale = False
+                if not (self._file.erase() or has_worked):
+                    raise EspalierError(
+                        "Deleted records cannot be erased while another program reads the state."
+                    )
             except BaseException as error:
                 _log.warning("Learning will be tried again, after %s", describe_error(error))
-                with self._news:
-                    self._news.wait_for(lambda: self._is_closed, _RETRY_SECONDS)
+                self._wait_for(lambda: False, _RETRY_SECONDS)
 
     def _has_work(self) -> bool:
         with self._news:
-            while not self._is_closed and self._file.next_waiting() is None:
-                self._is_idle = True
+            while not self._is_closed:
+                edits = self._file.edits()
+                is_due = self._asked or edits["made"] > edits["learned"] or edits["unerased"]
+                self._is_idle = not (is_due or self._file.next_waiting())
                 self._news.notify_all()
+                if not (self._is_idle or self._pauses):
+                    return True
                 self._news.wait()
-            return not self._is_closed
+            return False
 
-    def _learn(self, row: Mapping[str, Any]) -> None:
+    def _learn_next(self) -> bool:
+        if (waiting := self._file.next_waiting()) is None:
+            return False
+        taught = learn(self._learning, *waiting)
+        self._file.settle({taught.lesson: taught.fate}, learned_values(self._learning, taught.lesson))
+        self._publish(taught.lesson)
+        return True
+
+    def _rebuild_if_due(self) -> bool:
+        asked, edits = self._asked, self._file.edits()
+        if asked is None and edits["made"] == edits["learned"]:
+            return False
+
+        def must_stop() -> bool:  # one that was asked for covers the edits too
+            return self._is_closed or bool(self._pauses) or self._asked is not asked
+
         try:
-            fate = teach(self._rule, lesson_of(row, self._config.task), row["step"], seed=0).word
-            memory = json.dumps(self._rule.memory)
-        except BaseException as error:  # a user's rule that fails or exits must not end all learning
-            _log.warning("The feedback on %s was not learned from: %s", row["id"], describe_error(error))
-            self._reload()
-            fate, memory = "failed", json.dumps(self._rule.memory)
-        if fate == "ignored" and (taught := row["content"].get("taught")):
-            fate = taught["fate"]
-        tensors = safetensors.torch.save(self._policy.state())
-        self._file.settle(row, fate.encode(errors="replace").decode(), self._policy.updates, memory, tensors)
-        self._publish(self._rule)
+            self._rebuild = (
+                asked[0] if asked else Rebuild(self.config, {}, self.deciding.policy, is_strict=False)
+            )
+            if self._rebuild.run(self._file, self.lock, must_stop, self._take_over) and asked:
+                self._answer(None)
+        except Exception as error:
+            if asked is None:
+                raise
+            _log.warning("%s", error)
+            known = error if isinstance(error, EspalierError) else EspalierError(describe_error(error))
+            try:
+                self._file.set("edits", rebuild=None)
+            finally:
+                self._answer(known)
+        finally:
+            self._rebuild = None
+        return True
+
+    def _take_over(self, rebuild: Rebuild) -> None:
+        self.config, self.deciding, self._learning = rebuild.config, rebuild.deciding, rebuild.learning
+        self.lessons_seen = rebuild.lesson
+
+    def _answer(self, error: EspalierError | None) -> None:
+        with self._news:
+            asked, self._asked = self._asked, None
+            if asked and error:
+                self._rebuild_error = str(error)
+                asked[1].set_exception(error)
+            elif asked:
+                asked[1].set_result(None)
+
+
+def _models(config: OnlineConfig) -> dict[str, Any]:
+    """What the frozen weights depend on. A rule's name decides which kind of model it has."""
+    return sections_of(config) | {"task": None, config.rule.name: None}

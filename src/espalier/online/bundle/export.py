@@ -21,11 +21,11 @@ from espalier.config.layers import Overrides, Source
 from espalier.online.bundle.graphs import OPSET, flat_adapter, write_graphs
 from espalier.online.config import OnlineConfig, load_online_config
 from espalier.online.lessons import Feedback, Lesson, Observed
+from espalier.online.log.learned import identity_of, load_learned
 from espalier.online.policy import ChoicePolicy
 from espalier.online.rule import OnlineRule, replay_rng, teach
 from espalier.online.rules import OnlineSdft
 from espalier.online.state import StateFile
-from espalier.online.worker import identity_of, load_learned
 from espalier.rundir.fingerprints import commit_at_hand
 
 _log = logging.getLogger(__name__)

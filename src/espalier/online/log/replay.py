@@ -74,7 +74,9 @@ def decide(rule: OnlineRule, row: LogRow) -> Decided:
     row = replace(row, probs=None, updates=rule.policy.updates)
     allowed = row.allowed and [number for number, one in enumerate(actions) if one in row.allowed]
     try:
-        action, probs, behaviour = choose(rule, Observed(row.context), row.step or 1, 0, allowed or None)
+        action, probs, behaviour = choose(
+            rule, Observed(row.context), row.step or 1, 0, allowed or None, row.explore
+        )
     except (Exception, SystemExit) as error:
         return Decided(row, None, None, describe_error(error))
     row = replace(row, probs=dict(zip(actions, probs, strict=True)))

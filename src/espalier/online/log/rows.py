@@ -20,7 +20,7 @@ class LoggedFeedback:
     outcome: str = ""
     time: float | None = None
     lesson: int = 0
-    """Its place in the order of learning, from 1. There may be gaps."""
+    """Its place in the order of learning. A correction has its own time, and the place of what it mends."""
     fate: str | None = None
     """None while it waits."""
 
@@ -40,6 +40,8 @@ class LogRow:
     person: str | None = None
     allowed: tuple[str, ...] | None = None
     """None if the call set no limit."""
+    explore: bool = True
+    """Whether the call let it explore."""
     action: str | None = None
     probability: float | None = None
     """With which the action was drawn. An imported row may lack it."""
@@ -69,6 +71,10 @@ class LogRow:
             behaviour=self.behaviour and {names.get(one, one): p for one, p in self.behaviour.items()},
             feedback=tuple(replace(part, correct=each(part.correct)) for part in self.feedback),
         )
+
+    @property
+    def latest(self) -> LoggedFeedback | None:
+        return self.feedback[-1] if self.feedback else None
 
     def named_actions(self) -> set[str]:
         labels = (one for part in self.feedback for one in part.correct or ())

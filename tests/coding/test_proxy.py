@@ -243,7 +243,7 @@ def test_stops_prefills_and_required_tools():
     assert record(real_agent(max_tokens=200), demanding)[0].allowed
 
 
-@pytest.mark.parametrize("schema", [{"properties": 5}, {"properties": {"command": {"type": 5}}}])
+@pytest.mark.parametrize("schema", [{"properties": []}, {"properties": {"command": {"type": 5}}}])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_broken_tool_schema_is_the_harnesss_fault_and_not_the_samplers(schema, choice):
     async def client(address):
@@ -255,7 +255,52 @@ def test_a_broken_tool_schema_is_the_harnesss_fault_and_not_the_samplers(schema,
     assert record(calling("qwen3_5_think", "qwen3_coder").agent(), client) == []
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+def test_an_image_is_left_out_and_the_conversation_goes_on():
+    look, policy = {"type": "text", "text": "Look."}, Scripted()
+    theirs = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    use = {"type": "tool_use", "id": "1", "name": "bash", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [look, theirs]}
+    call = {"type": "function_call", "call_id": "1", "name": "bash", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}
+
+    async def client(address):
+        async with chat(address) as ask:
+            history = [{"role": "user", "content": [look, {"type": "image_url", "image_url": {"url": "a"}}]}]
+            await ask([*history, await ask(history), *GO])
+        async with anthropic.AsyncAnthropic(base_url=address, api_key="x") as other:
+            turns = zip(("user", "assistant", "user"), ([theirs], [use], [result]), strict=True)
+            messages = [{"role": role, "content": content} for role, content in turns]
+            await other.messages.create(model="m", max_tokens=9, messages=messages)
+        async with openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="x") as third:
+            await third.responses.create(model="m", input=[*GO, call, output])
+
+    first, second, *_ = decisions = record(policy.agent(), client)
+    prompts = [policy.renderer.decode(list(one.context)) for one in decisions]
+    assert [prompt.count("[An image was left out") for prompt in prompts] == [1, 1, 2, 1]
+    assert ("Look." in prompts[2], "AAAA" in prompts[2], second.notes["follows"]) == (True, False, first.id)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_huge_prompt_is_refused_without_being_tokenised_whole(is_first, monkeypatch):
+    policy, sizes = Scripted(), []
+    encode = policy.renderer._tokenizer.encode
+    monkeypatch.setattr(
+        policy.renderer._tokenizer,
+        "encode",
+        lambda text, **how: sizes.append(len(text)) or encode(text, **how),
+    )
+
+    async def client(address):
+        async with chat(address) as ask:
+            history = [] if is_first else [*GO, await ask(GO)]
+            with pytest.raises(openai.BadRequestError, match="maximum context length"):
+                await ask([*history, {"role": "user", "content": "word " * 380_000}])
+
+    record(policy.agent(context=1000), client)
+    assert 1000 < sum(sizes) < 10_000
+
+
+UNKNOWN = [{"role": "user", "content": [{"type": "smell"}]}]
 DEMAND = {"chat/completions": "required", "messages": {"type": "any"}}
 LONG = [{"role": "user", "content": "word " * 50}]
 
@@ -268,7 +313,7 @@ def test_a_malformed_request_gets_its_apis_own_error(route):
         ([], 400, "body"),
         ({"max_tokens": 1}, 400, "messages"),
         ({"max_tokens": 0, "messages": GO}, 400, "max_tokens"),
-        ({"max_tokens": 1, "messages": IMAGE}, 400, "messages.0.content"),
+        ({"max_tokens": 1, "messages": UNKNOWN}, 400, "messages.0.content"),
         ({"max_tokens": 1, "messages": [{"role": "user", "content": "\ud800"}]}, 400, ""),
         ({"max_tokens": 1, "messages": LONG}, 400, "maximum context length"),
         ({"max_tokens": 1, "messages": GO, "tool_choice": DEMAND[route]}, 400, "not in tools"),

@@ -1,5 +1,6 @@
 import json
 import re
+from http.client import HTTPConnection
 from typing import Literal
 
 import anthropic
@@ -60,7 +61,7 @@ def test_the_sampling_options_act(ask):
         return ask(max_tokens=30, **options).choices[0].message.content
 
     assert text() == text() != text(seed=2)
-    assert text(temperature=0) == text(temperature=0, seed=2) == text(top_p=1e-6)
+    assert text(temperature=0) == text(temperature=0, seed=2) == text(top_p=0)
     stop = re.findall("[!-~]", text())[1]
     assert text(stop=stop) == text().partition(stop)[0]
     assert "".join(c.choices[0].delta.content or "" for c in ask(stop=[stop], stream=True)) == text(stop=stop)
@@ -134,7 +135,12 @@ def test_tool_calls_whole_and_streamed_and_sent_back(ask):
     ("options", "status", "words"),
     [
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "user", "content": "x" * 20_000}]}, 400, "maximum context length is 16000"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 1_900_000}]},
+            400,
+            "maximum context length is 16000",
+        ),
+        ({"tools": [{"function": {"name": "a", "parameters": {"properties": []}}}]}, 400, "malformed schema"),
         ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, 413, "Send less"),
         ({"n": 0}, 400, "n: "),
         ({"logprobs": True, "top_logprobs": 2}, 400, "top_logprobs: only the drawn token's"),
@@ -149,6 +155,7 @@ def test_a_bad_request_is_refused_and_the_server_stays_up(ask, options, status, 
     with pytest.raises(openai.APIStatusError) as caught:
         ask(**options)
     assert (caught.value.status_code, words in caught.value.body["message"]) == (status, True)
+    assert caught.value.code == ("context_length_exceeded" if "context" in words else None)
     assert ask(max_tokens=1).usage.completion_tokens == 1
 
 
@@ -161,6 +168,31 @@ def test_requests_past_the_limit_wait_their_turn(ask, url):
         base_url=url, api_key="s3cret", max_retries=4
     ) as patient:  # dropped streams free their slots
         assert patient.chat.completions.create(model="", messages=HELLO, max_tokens=1).choices
+
+
+def test_clients_that_leave_free_their_seats_and_a_stop_prints_no_traceback():
+    settings, said = ["rollout.max_tokens=15000", "rollout.temperature=0", "--max-requests", 4], []
+    with serving("serve", tiny_model(context=16_000), *settings, said=said) as (url, server):
+
+        def status(**options):
+            return httpx.post(f"{url}/chat/completions", json={"messages": HELLO, **options}).status_code
+
+        def take_every_seat():
+            clients = [HTTPConnection(httpx.URL(url).netloc.decode()) for _ in range(4)]
+            for client in clients:
+                client.request("POST", "/v1/chat/completions", json.dumps({"messages": HELLO}))
+            assert any(status(temperature=0, logprobs=True) == 429 for _ in range(50))  # it takes no seat
+            return clients
+
+        for client in take_every_seat():
+            client.close()
+        assert any(status(max_tokens=1) == 200 for _ in range(20))
+        staying = take_every_seat()
+        server.terminate()
+        assert server.wait(30) == 0
+        for client in staying:
+            client.close()
+    assert ("Cancel 4 running" in "".join(said), "Traceback" in "".join(said)) == (True, False)
 
 
 def test_another_host_needs_a_token(command, monkeypatch):

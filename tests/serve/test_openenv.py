@@ -117,7 +117,7 @@ def test_training_by_url_with_forks_and_few_slots_sees_the_same_episodes(tmp_pat
         url,
         _,
     ):
-        remote = config | {"env.name": "openenv", "env.url": url}
+        remote = config | {"env.name": "openenv", "env.url": url.replace("http", "ws")}
         with pytest.raises(espalier.InputError, match="401"):
             espalier.check(remote)
         monkeypatch.setenv("WALK_KEY", "s3cret")
@@ -125,6 +125,23 @@ def test_training_by_url_with_forks_and_few_slots_sees_the_same_episodes(tmp_pat
     local, by_url = (decisions(tmp_path / name, "agent") for name in ("local", "remote"))
     assert [(d.id, d.messages) for d in by_url] == [(d.id, d.messages) for d in local]
     assert all(d.rewards == {"reward": d.text == "a"} for d in by_url)
+
+
+@pytest.mark.parametrize("written", ["wss://a.test/env", "wss://a.test/env/ws/", "https://a.test/env/"])
+def test_an_address_may_be_written_as_a_websockets(written):
+    assert Remote.Settings(url=written).url == "https://a.test/env"
+
+
+def test_an_outcomes_feedback_crosses_the_server():
+    async def play(url):
+        env = Remote(Remote.Settings(url=url))
+        await env.reset(Problem({}, "", 1))
+        outcome = await env.step(Reply("b"))
+        await env.close()
+        return outcome.feedback
+
+    with serving("env", "serve", "support.envs:CoachedWalk", "env.turns=1") as (url, _):
+        assert asyncio.run(play(url)) == "Not b<|im_end|>"
 
 
 def test_a_dropped_connection_costs_its_episode():

@@ -143,15 +143,15 @@ def test_a_client_that_takes_one_call_gets_the_first_and_a_cut_off_call_is_not_s
 
 
 def test_what_cannot_be_honoured_is_refused_by_name():
-    image = {"type": "input_image", "image_url": "a.png"}
+    unknown = {"type": "input_smell"}
     cases = [
         ({"previous_response_id": "resp_1"}, "previous_response_id: this server stores nothing"),
         ({"background": True}, "background: "),
         ({"truncation": "auto"}, "truncation: "),
         ({"tools": [{"type": "web_search"}]}, "tools.0: the type web_search is not supported"),
         (
-            {"input": [{"role": "user", "content": [image]}]},
-            "the type input_image is not supported. Send text.",
+            {"input": [{"role": "user", "content": [unknown]}]},
+            "the type input_smell is not supported. Send text.",
         ),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0: the type item_reference"),
         ({"input": [{"type": "reasoning", "summary": []}]}, "input has no message"),

@@ -16,8 +16,8 @@ def openenv_python():
 
 
 @contextmanager
-def running(python, *words, cwd=None, **variables):
-    """Yields the first address that the Python command prints, and its process."""
+def running(python, *words, cwd=None, said=None, **variables):
+    """Yields the first address that the Python command prints, and its process. `said` gets later lines."""
     paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
     own = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
     command, pipe = [python, *map(str, words)], subprocess.PIPE
@@ -25,12 +25,15 @@ def running(python, *words, cwd=None, **variables):
         command, stderr=pipe, text=True, cwd=cwd, env=os.environ | own | variables
     ) as process:
         try:
-            said = ""
-            while not (found := re.search(r"http://127\.0\.0\.1:\d+\S*", said)):
-                said += (line := process.stderr.readline())
-                assert line, said
-            threading.Thread(target=process.stderr.read, daemon=True).start()
+            start = ""
+            while not (found := re.search(r"http://127\.0\.0\.1:\d+\S*", start)):
+                start += (line := process.stderr.readline())
+                assert line, start
+            lines = [] if said is None else said
+            (reading := threading.Thread(target=lines.extend, args=[process.stderr], daemon=True)).start()
             yield found[0], process
+            if said is not None:
+                reading.join(10)
         finally:
             process.kill()
             process.wait()

@@ -52,7 +52,7 @@ needs_sandbox = pytest.mark.skipif(bool(_sandbox_fault()), reason="bubblewrap ca
 
 
 @contextmanager
-def chat_server(answer):
+def chat_server(answer, retry_after="0.001"):
     """`answer(body, count)` gives a status and a reply's text. Yields the address and the requests."""
     requests = []
 
@@ -60,12 +60,13 @@ def chat_server(answer):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append({**body, "path": self.path, "key": self.headers["Authorization"]})
+            requests[-1]["headers"] = str(self.headers)
             status, text = answer(body, len(requests))
             choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
             usage = {"prompt_tokens": 11, "completion_tokens": 3}
             data = json.dumps({"choices": [choice], "usage": usage} if status == 200 else {"error": text})
             self.send_response(status)
-            self.send_header("Retry-After", "0")
+            self.send_header("Retry-After", retry_after)
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             with suppress(ConnectionError):  # the client has given up

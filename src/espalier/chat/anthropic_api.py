@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from espalier.base.errors import InputError
 from espalier.base.settings import Positive
 from espalier.chat.exchange import (
+    AS_TEXT,
     Answer,
     OutputFormat,
     Question,
@@ -41,7 +42,7 @@ class _ToolUse(RequestPart):
 class _ToolResult(RequestPart):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_Text] | None, _AS_BLOCKS] = None
+    content: Annotated[list[Annotated[_Text, AS_TEXT]] | None, _AS_BLOCKS] = None
 
 
 class _Thinking(RequestPart):
@@ -49,7 +50,7 @@ class _Thinking(RequestPart):
     thinking: str = ""
 
 
-_Block = Annotated[_Text | _ToolUse | _ToolResult | _Thinking, Field(discriminator="type")]
+_Block = Annotated[_Text | _ToolUse | _ToolResult | _Thinking, Field(discriminator="type"), AS_TEXT]
 
 
 class _Turn(RequestPart):

@@ -1,9 +1,14 @@
-"""A client for OpenAI-style chat endpoints."""
+"""Calls OpenAI-style chat endpoints, through the official client, which does the retries."""
 
 import asyncio
 import functools
+import importlib
+import json
+import logging
 import os
+import re
 import ssl
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -17,10 +22,17 @@ from espalier.base.settings import Count, Positive, Settings
 from espalier.chat.messages import Message
 from espalier.chat.tool_calls import ToolCall, render_tool_call
 
-_PASSING = {408, 409, 429, 500, 502, 503, 504}
-_ABOUT_THE_MESSAGES = {400, 413, 422}
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
+_log = logging.getLogger(__name__)
 
+_ABOUT_THE_MESSAGES = {400, 413, 422}
+_RETRIES_FOR_A_MINUTE = 14
+"""The official client's waits for this many add up to over a minute, after which most rate limits lift."""
+_REASONING_TOKENS = 8192
+"""Room for the hidden reasoning, which counts against a reasoning model's limit of tokens."""
+_UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): '(max_tokens|temperature|top_p|seed)'")
+
+_unsupported: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+"""The options that a model has refused, by its address and name."""
 
 KeyVariable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 """The environment variable that holds a key. The key itself is never stored."""
@@ -49,7 +61,8 @@ class EndpointSettings(Settings):
     key_variable: KeyVariable | None = None
     """The API key is read from the environment variable of this name."""
     retries: Count = 4
-    """A request is tried again this many times after a temporary error, such as a rate limit."""
+    """A request is tried again this many times after a temporary error. Unless this is 0, a rate limit is
+    also waited out for over a minute."""
     concurrency: Positive = 16
     """At most this many requests are open at once."""
     timeout: Annotated[float, Field(gt=0)] = 120.0
@@ -72,6 +85,8 @@ class Endpoint:
         self.settings = settings
         self._concurrency = asyncio.Semaphore(settings.concurrency)
         self._headers = key_headers(settings.key_variable, settings.url)
+        self._unsupported = _unsupported[settings.url, settings.model]
+        importlib.import_module("openai")  # it is slow to import, which must not count against a request
 
     async def complete(self, messages: Sequence[Message], **options: Any) -> Completion:
         """Raises `Unscored` if the endpoint is down, and `EspalierError` if it refuses these messages.
@@ -88,36 +103,53 @@ class Endpoint:
             ) from None
 
     async def _post(self, body: Mapping[str, Any]) -> Completion:
-        """Tries again, after a growing wait, while the fault may pass."""
-        import httpx
+        import openai
 
-        settings = self.settings
-        async with httpx.AsyncClient(verify=_tls(), timeout=settings.timeout) as client:
-            for attempt in range(settings.retries + 1):
-                wait = _FIRST_WAIT * 2**attempt
+        settings, retries = self.settings, self.settings.retries
+        http = openai.DefaultAsyncHttpxClient(verify=_tls(), follow_redirects=False)
+        async with openai.AsyncOpenAI(
+            base_url=settings.url, api_key="unused", timeout=settings.timeout, http_client=http
+        ) as client:
+            # The client makes headers of OPENAI_* variables, which are not meant for this address.
+            headers: dict[str, Any] = dict.fromkeys([*client.default_headers, "Authorization"], openai.Omit())
+            headers |= {"Content-Type": "application/json", **self._headers}
+            while True:
+                sent = self._as_supported(body)
+                options: openai.RequestOptions = {"headers": headers, "max_retries": retries}
                 try:
-                    response = await client.post(
-                        f"{settings.url}/chat/completions", json=body, headers=self._headers
-                    )
-                except httpx.RequestError as error:
-                    fault = f"could not be reached ({type(error).__name__})"
+                    text = await client.post("/chat/completions", cast_to=str, body=sent, options=options)
+                except openai.APIConnectionError as error:
+                    cause = type(error.__cause__).__name__
+                    raise Unscored(f"The endpoint {settings.url} could not be reached ({cause})") from None
+                except openai.APIStatusError as error:
+                    status, said = error.status_code, error.response.text
+                    is_limited = status == 429 and error.code != "insufficient_quota"
+                    if is_limited and 0 < retries < _RETRIES_FOR_A_MINUTE:
+                        retries = _RETRIES_FOR_A_MINUTE
+                    elif (named := _UNSUPPORTED.search(said)) and named[1] in sent:
+                        self._give_up(named[1])
+                    else:
+                        kind = EspalierError if status in _ABOUT_THE_MESSAGES else Unscored
+                        said = self._without_key(said)[:200]
+                        raise kind(f"The endpoint {settings.url} answered {status}: {said}") from None
                 else:
-                    if response.is_success:
-                        return self._read(response)
-                    fault = f"answered {response.status_code}: {self._without_key(response.text)[:200]}"
-                    if response.status_code in _ABOUT_THE_MESSAGES:
-                        raise EspalierError(f"The endpoint {settings.url} {fault}")
-                    if response.status_code not in _PASSING:
-                        break
-                    if (asked := response.headers.get("retry-after", "")).isdecimal():
-                        wait = int(asked)
-                if attempt < settings.retries:
-                    await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        raise Unscored(f"The endpoint {settings.url} {fault}")
+                    return self._read(text)
 
-    def _read(self, response: Any) -> Completion:
+    def _give_up(self, option: str) -> None:
+        """Only a refusal tells a reasoning model. Other servers may ignore `max_completion_tokens`."""
+        if option not in self._unsupported and option != "max_tokens":
+            _log.warning("The model %s takes no %s, so its own default holds.", self.settings.model, option)
+        self._unsupported.add(option)
+
+    def _as_supported(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        sent = {name: value for name, value in body.items() if name not in self._unsupported}
+        if "max_tokens" in body.keys() - sent:
+            sent["max_completion_tokens"] = body["max_tokens"] + _REASONING_TOKENS
+        return sent
+
+    def _read(self, response: str) -> Completion:
         try:
-            body = response.json()
+            body = json.loads(response)
             choice, usage = body["choices"][0], body.get("usage") or {}
             counts = {k: int(usage[k]) for k in ("prompt_tokens", "completion_tokens") if usage.get(k)}
             calls = map(_as_text, choice["message"].get("tool_calls") or ())

@@ -1,16 +1,26 @@
 """A request for a reply, and the reply, apart from the API that carries them."""
 
+import functools
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from espalier.base.errors import InputError
 from espalier.base.keys import identity
 from espalier.chat.messages import Message
 from espalier.chat.tool_calls import Schema, ToolCall, function_of, types_of
+
+_log = logging.getLogger(__name__)
+
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(("document", "file", "input_file"), "A file"),
+    "input_audio": "A recording",
+}
 
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=16)]
 
@@ -27,6 +37,21 @@ def refused(reason: str) -> AfterValidator:
 
 
 TopLogprobs = Annotated[int | None, refused("only the drawn token's log-prob is kept. Leave this out")]
+
+
+def _without_media(part: Any) -> Any:
+    kind = _MEDIA.get(str(part.get("type"))) if isinstance(part, dict) else None
+    return part if kind is None else {"type": "text", "text": _left_out(kind)}
+
+
+@functools.cache
+def _left_out(kind: str) -> str:
+    _log.warning("%s in a client's messages is not shown to the model, which gets a note in its place.", kind)
+    return f"[{kind} was left out here, as this model reads only text.]"
+
+
+AS_TEXT = BeforeValidator(_without_media)
+"""For a part of a message. An image stays in a client's history, so a refusal would be for good."""
 
 
 class RequestError(InputError):
@@ -97,7 +122,8 @@ class Question:
         for function in map(function_of, self.tools):
             schema = function.get("parameters") or {}
             try:
-                for parameter in (schema.get("properties") or {}).values():
+                properties = schema.get("properties")
+                for parameter in () if properties is None else properties.values():
                     types_of(parameter, schema)
             except (AttributeError, TypeError):
                 raise InputError(f"The tool {function['name']} has a malformed schema. Correct it.") from None

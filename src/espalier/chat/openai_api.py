@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 from espalier.base.errors import InputError
 from espalier.base.settings import Positive
 from espalier.chat.exchange import (
+    AS_TEXT,
     Answer,
     OutputFormat,
     Question,
@@ -42,7 +43,7 @@ class _Part(RequestPart):
 
 class _Message(RequestPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[Annotated[_Part, AS_TEXT]] | None = None
     tool_calls: list[_Wrapped] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None

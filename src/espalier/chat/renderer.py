@@ -16,6 +16,8 @@ from espalier.chat.template import ASKED, MARK, TRIAL_CALL, ChatTemplate, Tools,
 from espalier.chat.tool_calls import ToolCall, function_of
 
 Ids = tuple[int, ...]
+_CUT_MARGIN = 256
+"""More tokens than a cut can add, by splitting those near it."""
 _TRIED_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
@@ -32,10 +34,19 @@ class Renderer:
         self._writes_many_calls = two_calls.count(MARK) == 2
 
     def opening(
-        self, messages: Sequence[Message], prefill: str = "", tools: Tools = None, *, choosing: bool = False
+        self,
+        messages: Sequence[Message],
+        prefill: str = "",
+        tools: Tools = None,
+        *,
+        choosing: bool = False,
+        limit: int | None = None,
     ) -> Ids:
-        """The ids of a first prompt. `choosing` says that the reply is one of some choices."""
-        return self.encode(self._started(self._render(messages, tools), prefill, choosing))
+        """The ids of a first prompt. `choosing` says that the reply is one of some choices.
+
+        Of a prompt that is far over `limit` tokens, only a start is given, which is over it too.
+        """
+        return self.encode(self._cut(self._started(self._render(messages, tools), prefill, choosing), limit))
 
     def around(self, messages: Sequence[Message], slot: str, prefill: str) -> list[Ids]:
         """The ids of a first prompt for a choice, in pieces that leave out each occurrence of `slot`."""
@@ -51,6 +62,7 @@ class Renderer:
         system: Sequence[Message] = (),
         called: Sequence[str] = (),
         choosing: bool = False,
+        limit: int | None = None,
     ) -> tuple[Sequence[int], Ids]:
         """The ids of a sampled reply that stay in the history, and those between it and the next reply.
 
@@ -65,7 +77,7 @@ class Renderer:
             raise InputError("The chat template leaves out earlier replies. Set rollout.history=state.")
         text, has_stopped = text.split(MARK, marks)[-1], bool(reply) and reply[-1] in self.stop_ids
         text = text.removeprefix(self.format.call_tail if count else self.format.tail * has_stopped)
-        ids = self._continuation(self._started(text, prefill, choosing))
+        ids = self._continuation(self._cut(self._started(text, prefill, choosing), limit))
         if has_stopped:
             return (reply, ids[1:]) if ids[:1] == (reply[-1],) else (reply[:-1], ids)
         return reply, ids
@@ -107,6 +119,14 @@ class Renderer:
     def _started(self, prompt: str, prefill: str, choosing: bool) -> str:
         is_begun = self._settings.template and (prefill or choosing)
         return self.format.answering(prompt, prefill) if is_begun else prompt + prefill
+
+    def _cut(self, text: str, limit: int | None) -> str:
+        """Megabytes of text would take many seconds to tokenise, only to be refused."""
+        enough = len(text) if limit is None else limit + _CUT_MARGIN
+        size = 2 * enough
+        while size < len(text) and len(self._encode(text[:size])) <= enough:
+            size *= 2
+        return text[:size]
 
     def _encode(self, text: str) -> Ids:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

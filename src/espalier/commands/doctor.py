@@ -22,6 +22,7 @@ _EXTRAS = {
     "onnx": "onnxruntime",
     "openenv": "openenv",
     "ray": "ray",
+    "swebench": "swebench",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
 }

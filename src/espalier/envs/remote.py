@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -25,13 +26,17 @@ _RETRY_SECONDS = 0.2
 
 class RemoteSettings(EnvSettings):
     url: str
-    """Episodes are played on the OpenEnv server at this address."""
+    """Episodes are played on the OpenEnv server at this address, which may start with http:// or ws://."""
     key_variable: KeyVariable | None = None
     """The server's token is read from the environment variable of this name."""
     system: str = ""
     """This system message starts every prompt. Use it if the server does not explain its task."""
 
-    _check_url = field_validator("url")(check_address)
+    @field_validator("url")
+    @classmethod
+    def _as_http(cls, url: str) -> str:
+        """The schema is read by HTTP, and OpenEnv's client finds the WebSocket from that address."""
+        return check_address(re.sub(r"^ws(s?://.*?)(/ws)?/*$", r"http\1", url))
 
 
 class Remote(Env):
@@ -90,6 +95,7 @@ class Remote(Env):
                 None if result.done else _own_observation(seen),
                 seen["success"],
                 seen["metrics"],
+                seen.get("feedback", ""),  # an older server sends none
             )
         role = "tool" if self._tools else "user"
         try:

@@ -43,8 +43,11 @@ class Histories:
         self._renderer, self._openings, self._is_exact = renderer, openings, is_exact
         self._ends: dict[str, tuple[Decision, Tokens]] = {}
 
-    def prompt(self, question: Question) -> Prompt:
-        """It goes on from the last reply that the question repeats with all before it."""
+    def prompt(self, question: Question, limit: int | None = None) -> Prompt:
+        """It goes on from the last reply that the question repeats with all before it.
+
+        A prompt that is over `limit` tokens may be cut, to a length that is still over it.
+        """
         messages, tools = question.messages, question.tools or None
         system = [*takewhile(lambda message: message["role"] == "system", messages)]
         keys = list(accumulate(messages, self._extended, initial=identity(tools)))
@@ -55,13 +58,13 @@ class Histories:
             names = {call.get("id"): function_of(call)["name"] for call in calls}
             called = [names.get(message.get("tool_call_id"), "unknown") for message in new]
             kept, bridge = self._renderer.bridge(
-                follows.tokens, new, question.prefill, tools, system=system, called=called
+                follows.tokens, new, question.prefill, tools, system=system, called=called, limit=limit
             )
             context = (ids if len(kept) == len(follows.tokens) else follows.context.extend(kept)).extend(
                 bridge
             )
         else:
-            opening = self._renderer.opening(messages, question.prefill, tools)
+            opening = self._renderer.opening(messages, question.prefill, tools, limit=limit)
             follows, context = None, self._openings.setdefault(opening, Tokens(opening))
         text = "\n\n".join(message["content"] for message in system)
         return Prompt(context, follows, messages[count:], keys[-1], text, tools is not None)

@@ -38,7 +38,7 @@ class Generation:
             # Harnesses know an overflow by the one wording or the other.
             raise RequestError(
                 f"This model's maximum context length is {limit + 1} tokens, and the prompt is too long: "
-                f"{len(context)} tokens > {limit} maximum. Shorten it, or raise rollout.context "
+                f"at least {len(context)} tokens > {limit} maximum. Shorten it, or raise rollout.context "
                 "and any rollout.max_prompt_tokens.",
                 code="context_length_exceeded",
             )
@@ -146,7 +146,7 @@ class ServingSession(Session):
             raise InputError(
                 "At temperature 0 every drawn token has the log-prob 0. Raise it, or leave out logprobs."
             )
-        decision = Decision(id="", context=self._context(question))
+        decision = Decision(id="", context=self._context(question, agent.prompt_limit))
         generation = Generation(agent, question, decision, question.demanded)
         seed = secrets.randbits(63) if options.seed is None else options.seed
         generation.key = [seed, list(decision.context)]
@@ -157,8 +157,8 @@ class ServingSession(Session):
 
         return self._start(answer(), generation if options.stream else None)
 
-    def _context(self, question: Question) -> Tokens:
-        return Histories(self._renderer, {}).prompt(question).context
+    def _context(self, question: Question, limit: int | None = None) -> Tokens:
+        return Histories(self._renderer, {}).prompt(question, limit).context
 
 
 class RecordingSession(Session):
@@ -192,7 +192,7 @@ class RecordingSession(Session):
             self.spent.set()
         if 0 < self._settings.max_no_tool <= self._without_tool:
             self.spent.set()
-        prompt = self._histories.prompt(question)
+        prompt = self._histories.prompt(question, agent.prompt_limit)
         if self.spent.is_set():
             prompt.note_refused()
             raise InputError("This trial has had all of its turns.")

@@ -59,6 +59,8 @@ class EspalierObservation(openenv.Observation):  # type: ignore[misc]
     """The parts of this turn's reward. None is unscored."""
     success: bool | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012
+    feedback: str = ""
+    """For a teacher. It may hold the answer, so the policy must not be shown it."""
 
 
 class OpenEnvSession(openenv.Environment):  # type: ignore[misc]
@@ -135,7 +137,9 @@ class OpenEnvSession(openenv.Environment):  # type: ignore[misc]
                     turn.rewards = added(turn.rewards, reward_parts(extra[0]))
         reward = None if turn.rewards is None else sum(turn.rewards.values())
         results = {"rewards": turn.rewards, "success": turn.success, "metrics": turn.metrics}
-        return _observation(outcome.observation, done=done, reward=reward, **results)
+        return _observation(
+            outcome.observation, done=done, reward=reward, feedback=outcome.feedback, **results
+        )
 
     def reset(self, *arguments: Any, **keywords: Any) -> EspalierObservation:
         return asyncio.run(self.reset_async(*arguments, **keywords))

@@ -1,5 +1,6 @@
 """What every server has in common: who may reach it, and how much they may send."""
 
+import asyncio
 import hmac
 import logging
 import os
@@ -141,6 +142,7 @@ def run_server(app: ASGIApp, listener: socket.socket, path: str = "") -> None:
         proxy_headers=False,
     )
     server = uvicorn.Server(config)
+    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
 
     def stop(*details: object) -> None:
         server.should_exit = True
@@ -160,3 +162,8 @@ def run_server(app: ASGIApp, listener: socket.socket, path: str = "") -> None:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says in one line how many requests a stop has cut short, and would add a traceback for each."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from espalier.chat.exchange import RequestPart, parsed_arguments
+from espalier.chat.exchange import AS_TEXT, RequestPart, parsed_arguments
 from espalier.chat.messages import Message, call_message
 from espalier.chat.tool_calls import Schema
 
@@ -37,6 +37,7 @@ _Parts = Annotated[
             _of_type(
                 "input_text", "output_text", "text", "reasoning_text", "summary_text", advice="Send text"
             ),
+            AS_TEXT,
         ]
     ],
     BeforeValidator(lambda content: [{"text": content}] if isinstance(content, str) else content or []),

@@ -72,7 +72,7 @@ class FunctionSession(Session):
     def ask(
         self, question: Question, is_abandoned: Callable[[], bool], is_trained: bool = True
     ) -> AsyncIterator[Answer]:
-        agent, prompt = self._agent, self._histories.prompt(question)
+        agent, prompt = self._agent, self._histories.prompt(question, self._agent.prompt_limit)
         if self._is_closed or self._replay.is_lost:
             raise InputError("This episode is over." if self._is_closed else _LOST)
         self.limit = "context" if len(prompt.context) > agent.prompt_limit else None

@@ -1,5 +1,7 @@
 """Kills the online service under load, and checks that it loses nothing and learns nothing twice.
 
+Before each of the last third of the kills, a record is deleted, so that they fall into rebuilds.
+
 python benchmarks/online_faults.py MODEL --kills 100
 """
 
@@ -41,7 +43,7 @@ def client(url, numbers, decided, told, stop):
 
     with httpx.Client(base_url=url, timeout=60) as http:
         for number in numbers:
-            if (choice := post("/decide", context=f"Case {number}", id=str(number))) is None:
+            if (choice := post("/decide", context=f"Case {number}.", id=str(number))) is None:
                 return
             decided[str(number)] = choice["action"]
             if number % 3 == 0 and post("/feedback", id=str(number), correct=ACTIONS[number // 3 % 3]):
@@ -95,27 +97,44 @@ def main():
         )
         supervisor.start()
         stop, clients = load(url, decided, told, itertools.count())
-        for _ in range(arguments.kills):
+        deleted, while_rebuilding = [], 0
+        for left in range(arguments.kills, 0, -1):
             orders.send("start")
             before = len(told)
             while len(told) == before:
                 time.sleep(0.02)
+            if 3 * left <= arguments.kills:
+                deleted.append(rng.choice(sorted(told.difference(deleted))))
+                httpx.post(f"{url}/delete", json={"ids": deleted[-1]}, timeout=60).raise_for_status()
             time.sleep(rng.uniform(0, 0.3))
-            while_learning += status(url)["waiting"] > 0
+            now = status(url)
+            while_rebuilding += "rebuilding" in now
+            while_learning += now["waiting"] > 0 and "rebuilding" not in now
             orders.send("kill")
             time.sleep(0.1)
         stop.set()
         orders.send("start")
         for one in clients:
             one.join()
-        while status(url)["waiting"]:
+        while (now := status(url))["waiting"] or "rebuilding" in now:
             time.sleep(0.1)
         for order in ("kill", None):
             orders.send(order)
         supervisor.join()
-        report = check(config, state, decided, told)
-    print(json.dumps({"kills": arguments.kills, "while_learning": while_learning, **report}))
-    return int(bool(report["lost"] or not report["same_weights"]))
+        content = b"".join(path.read_bytes() for path in Path(folder).iterdir())
+        report = {
+            "deleted": len(deleted),
+            "unerased": sum(f"Case {id}.".encode() in content for id in deleted),
+        }
+        kept = {id: action for id, action in decided.items() if id not in deleted}
+        report |= check(config, state, kept, told.difference(deleted))
+    counts = {
+        "kills": arguments.kills,
+        "while_learning": while_learning,
+        "while_rebuilding": while_rebuilding,
+    }
+    print(json.dumps(counts | report))
+    return int(bool(report["lost"] or report["unerased"] or not report["same_weights"]))
 
 
 def check(config, state, decided, told):

@@ -1,5 +1,6 @@
 """Feedback that comes in parts, rules that misbehave, and a state that is whole and private."""
 
+import json
 import os
 import shutil
 import socket
@@ -124,18 +125,42 @@ def as_another_user(url, request):
         return int(connection.recv(12)[9:])
 
 
-def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to_stop(tmp_path):
+def edit_through_the_service(url, folder, command):
+    def run(name, *options):
+        status, out, error = command(
+            "online", name, folder / "task.yaml", "--state", folder / "state.db", *options
+        )
+        return error if status else json.loads(out)
+
+    (folder / "rows.jsonl").write_text(
+        '{"text": "Ms Zyx", "label": "stay", "person": 5}\n{"id": 7, "reward": 2}\n'
+    )
+    assert run("import", "--rows", folder / "rows.jsonl") == {"added": 1, "updated": 1, "unchanged": 0}
+    assert [row["context"] for row in httpx.get(f"{url}/decisions?person=5").json()["rows"]] == ["Ms Zyx"]
+    assert run("correct", "--id", "7", "--good=false") == {"repeat": False}
+    assert (run("delete", "--person", "5"), run("retry")) == ({"deleted": 1}, {"retried": 0})
+    assert not any(b"Zyx" in path.read_bytes() for path in folder.glob("state.db*"))
+    assert "No decision has the id '8'" in run("delete", "--id", "8")
+    (folder / "task.yaml").write_text((folder / "task.yaml").read_text().replace("left", "west"))
+    assert "that it was started with" in run("rebuild", "task.rule=rag")
+    assert httpx.post(f"{url}/rebuild", timeout=60).status_code == 400
+    assert run("rebuild", "--renamed", "left=west")["fates"] == {"stored": 1}
+    assert httpx.get(f"{url}/decisions/7").json()["action"] == "west"
+
+
+def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to_stop(tmp_path, command):
     (tmp_path / "task.yaml").write_text(yaml.safe_dump(small_task()))
     with serving("online", "serve", tmp_path / "task.yaml", "--state", tmp_path / "state.db") as (
         url,
         process,
     ):
-        httpx.post(f"{url}/decide", json={"context": "a", "id": "7"}, timeout=60)
+        httpx.post(f"{url}/decide", json={"context": "a", "id": "7", "allowed": ["left"]}, timeout=60)
         httpx.post(f"{url}/feedback", json={"id": "7", "good": True}, timeout=60)
         assert httpx.get(f"{url}/decisions/7").json()["context"] == "a"
+        edit_through_the_service(url, tmp_path, command)
         if os.geteuid() == 0 and sys.platform == "linux":
-            requests = ("GET /status", "GET /decisions/7", "POST /reset")
-            assert [as_another_user(url, request) for request in requests] == [200, 403, 403]
+            requests = ("GET /status", "GET /decisions/7", "POST /reset", "POST /delete", "POST /rebuild")
+            assert [as_another_user(url, request) for request in requests] == [200, 403, 403, 403, 403]
         process.terminate()
         assert process.wait(60) == 0
     assert [path.name for path in tmp_path.glob("state.db*")] == ["state.db"]

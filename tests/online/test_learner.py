@@ -199,7 +199,8 @@ def test_the_example_learns_over_http(tmp_path):
 def test_kills_lose_nothing_and_apply_nothing_twice():
     script = [forking_python(), ROOT / "benchmarks/online_faults.py", tiny_model(), "--kills", "3"]
     report = json.loads(subprocess.check_output(script, timeout=300))
-    assert (report["lost"], report["same_weights"], report["updates"] > 0) == (0, True, True)
+    assert report.items() >= {"lost": 0, "deleted": 1, "unerased": 0, "same_weights": True}.items()
+    assert report["updates"] > 0
 
 
 def test_a_state_made_on_the_text_half_of_a_multimodal_model_opens_on_the_whole(tmp_path):

@@ -28,10 +28,10 @@ class StateInUse(InputError):
 class Database:
     """A file of format 1 is read through a migrated copy in memory, and is itself migrated when written."""
 
-    def __init__(self, path: PathLike, *, writable: bool = True) -> None:
+    def __init__(self, path: PathLike, *, writable: bool = True, must_exist: bool = False) -> None:
         self.path, self._lock = Path(path).expanduser().resolve(), threading.RLock()
         self._unmigrated: sqlite3.Connection | None = None
-        if not (writable or self.path.exists()):
+        if (must_exist or not writable) and not self.path.exists():
             raise InputError(f"There is no state {self.path}. Check the path.")
         self._claim = self._claimed() if writable else None
         try:

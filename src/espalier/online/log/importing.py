@@ -20,13 +20,14 @@ from espalier.online.state import StateFile
 
 _log = logging.getLogger(__name__)
 
-Rows = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+Rows = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Sequence[Row]
 
 _OTHER_NAMES = {
     "context": ("text", "message"),
     "correct": ("label", "category", "intent"),
     "probability": ("propensity",),
 }
+_SIGNS_OF_A_LOG = {"correct", "good", "reward", "probability", "lessons_seen"}
 _COLUMNS = {name: (name, *_OTHER_NAMES.get(name, ())) for name in as_dict(LogRow("", ""))}
 
 
@@ -70,8 +71,12 @@ def read_source(source: Rows) -> list[Row]:
     """With the log's names for the columns, and without empty cells."""
     if isinstance(source, str | os.PathLike):
         name, rows = os.fspath(source), read_rows(source)
-    elif isinstance(source, Sequence) and all(isinstance(row, Mapping) for row in source):
-        raw = ((f"rows, row {n}", {str(k): v for k, v in row.items()}) for n, row in enumerate(source, 1))
+    elif isinstance(source, Sequence) and (read := [row for row in source if isinstance(row, Row)]):
+        return read
+    elif isinstance(source, Sequence) and len(given := [r for r in source if isinstance(r, Mapping)]) == len(
+        source
+    ):
+        raw = ((f"rows, row {n}", {str(k): v for k, v in row.items()}) for n, row in enumerate(given, 1))
         name, rows = "rows", build_table("rows", raw).rows
     else:
         raise InputError(f"{shorten(source)} is neither a file nor a list of dicts. Give one of those.")
@@ -81,9 +86,7 @@ def read_source(source: Rows) -> list[Row]:
         for key, names in _COLUMNS.items()
     }
     columns = {key: heading for key, heading in found.items() if heading}
-    if not (
-        columns.keys() & {"context", "id"} and columns.keys() & {"correct", "good", "reward", "probability"}
-    ):
+    if not (columns.keys() & {"context", "id"} and columns.keys() & _SIGNS_OF_A_LOG):
         raise InputError(
             f"{name} has the columns {', '.join(headings)[:200]}. Name that of the text `context`, and "
             "that of the right action `correct`. Decisions have `action`, and `correct`, `good` or `reward`."

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from espalier.base.errors import EspalierError, InputError, suggest
-from espalier.base.files import PathLike
 from espalier.base.progress import progress
 from espalier.config.layers import Overrides, Source
 from espalier.online.config import OnlineConfig
@@ -30,18 +29,13 @@ def rebuild_online(
     retired: Collection[str] = (),
 ) -> dict[str, Any]:
     """Learn a state's log anew under this config, and return its status. No learner may have it open."""
-    with closing(existing_state(state)) as file:
+    with closing(StateFile(state, must_exist=True)) as file:
         config = config_for(file, source, overrides)
         names = checked_renames(file, config, renamed or {}, retired)
         Rebuild(config, names, is_strict=True).run(file)
         if not file.erase():
             raise EspalierError(f"Deleted records stay in {state} while another program reads it. End that.")
         return file.counts()
-
-
-def existing_state(path: PathLike) -> StateFile:
-    StateFile(path, writable=False).close()
-    return StateFile(path)
 
 
 def checked_renames(

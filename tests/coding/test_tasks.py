@@ -5,14 +5,12 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 import espalier
 from espalier.envs.coding.dockerfile import read_dockerfile
 from espalier.envs.coding.env import Coding
-from espalier.envs.coding.harness import SCRIPTS
 from espalier.envs.coding.index import read_tasks
 from espalier.envs.coding.settings import CodingSettings
 from espalier.envs.coding.task import read_task
@@ -196,30 +194,13 @@ def test_rows_become_prepared_and_vetted_tasks(tmp_path, repository, command):
     assert "AssertionError" in last.notes["tests_output"]
 
 
-def test_a_row_of_swe_bench_gets_its_image_and_its_runner(tmp_path, repository):
+def test_an_old_row_of_swe_bench_gets_its_image_a_reinstall_and_its_runner(tmp_path, repository):
     (tmp_path / "rows.jsonl").write_text(json.dumps(repository | SWE_BENCH))
     espalier.convert_tasks(tmp_path / "rows.jsonl", out=tmp_path / "tasks", vet=False)
     task = read_task(tmp_path / "tasks/django__django-1")
     assert task.file.environment.docker_image == "swebench/sweb.eval.x86_64.django_1776_django-1:latest"
-    assert (task.folder / "tests/run.sh").read_text().endswith("--parallel 1 forms.test_a\n")
-
-
-@pytest.mark.parametrize(
-    ("name", "passed", "failed"),
-    [
-        ("t.py::test_a[1", "PASSED t.py::test_a[1 2]", "FAILED t.py::test_a[1 2] - assert 0"),
-        ("test_a (m.T)", "test_a (m.T) ... ok", "test_a (m.T.test_a) ... FAIL"),
-        ("It adds.", "test_a (m.T)\nIt adds. ... ok", "test_a (m.T)\nIt adds. ... skipped 'no'"),
-        ("test_a", "test_a ok     [OK]", "test_a F"),
-    ],
-)
-def test_named_tests_are_found_in_each_runners_output(tmp_path, name, passed, failed):
-    (wanted := tmp_path / "wanted.json").write_text(json.dumps([name]))
-    command = [sys.executable, SCRIPTS / "named_tests.py", wanted]
-    runs = [
-        subprocess.run(command, input=text, text=True, capture_output=True) for text in (passed, failed, "")
-    ]
-    assert [run.returncode for run in runs] == [0, 1, 1]
+    reinstall, tests = (task.folder / "tests/run.sh").read_text().splitlines()
+    assert (reinstall.endswith("-e ."), tests.endswith("--parallel 1 forms.test_a")) == (True, True)
 
 
 @needs_sandbox

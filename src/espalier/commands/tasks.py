@@ -22,6 +22,7 @@ from espalier.envs.coding.images import is_unbuilt
 from espalier.envs.coding.index import read_tasks
 from espalier.envs.coding.preparing import prepare_from_archive, prepare_from_docker, prepare_on_host
 from espalier.envs.coding.settings import CodingSettings
+from espalier.envs.coding.soundness import remember_as_sound
 from espalier.envs.coding.starter import starter_folder
 from espalier.envs.coding.task import Task, read_task
 from espalier.envs.coding.trial import by_replay, run_trial
@@ -197,6 +198,8 @@ async def _vet(task: Task, settings: CodingSettings) -> str | None:
         if verdict.reward != wanted:
             said = verdict.notes["agent_output" if verdict.notes["agent_status"] else "tests_output"]
             return f"{label} scores {verdict.reward:g}, not {wanted}. {' '.join(said.split())[-300:]}"
+    if task.has_solution:
+        remember_as_sound(task, settings)
     return None
 
 

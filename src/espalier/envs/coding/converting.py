@@ -1,6 +1,8 @@
 """From a row of repository, commit, instruction and tests to a task folder."""
 
+import functools
 import json
+import logging
 import re
 import shlex
 import shutil
@@ -12,8 +14,10 @@ from typing import Any
 from espalier.base.errors import InputError
 from espalier.base.keys import identity
 from espalier.data import column_name
-from espalier.envs.coding.harness import SCRIPTS
 from espalier.envs.coding.layout import REWARD_BY_STATUS, write_task
+from espalier.envs.coding.swe_bench import VERDICT, eval_script, grader_files
+
+_log = logging.getLogger(__name__)
 
 _COLUMNS = {
     "name": ("instance_id", "id", "name"),
@@ -26,9 +30,11 @@ _COLUMNS = {
 }
 _PYTEST = "python -m pytest -rA -p no:cacheprovider"
 _RUNNERS = {
-    "django/django": "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
+    "django/django": "LC_ALL=C.UTF-8 PYTHONPATH=. python tests/runtests.py --verbosity 2 "
+    "--settings=test_sqlite --parallel 1",
     "sympy/sympy": "python bin/test -C --verbose",
 }
+"""For rows from before SWE-bench gave each an eval_script. Since then its package has no test commands."""
 
 
 def convert_row(given: Mapping[str, Any], source_folder: Path, out: Path) -> Path:
@@ -47,7 +53,7 @@ def convert_row(given: Mapping[str, Any], source_folder: Path, out: Path) -> Pat
         return folder
     partial = folder.with_name(f".{folder.name}.partial")
     try:
-        files = {"instruction.md": f"{str(row['instruction']).strip()}\n", **_tests(row, repo)}
+        files = {"instruction.md": f"{str(row['instruction']).strip()}\n", **_tests(row, name, repo)}
         files |= _environment(row, name, _origin(repo, source_folder, partial), commit)
         if "patch" in row:
             files["solution/fix.patch"] = _as_patch(row["patch"])
@@ -82,8 +88,9 @@ def _environment(row: Mapping[str, Any], name: str, origin: str | None, commit: 
         'schema_version = "1.4"\n\n[verifier]\ntimeout_sec = 1800\n\n[environment]\nworkdir = "/testbed"\n'
     )
     image = row.get("image")
-    if image is None and "environment_setup_commit" in row and "install" not in row:
+    if _gets_published_image(row):
         image = f"swebench/sweb.eval.x86_64.{name.lower().replace('__', '_1776_')}:latest"
+    if _gets_published_image(row) or (image and "conda activate testbed" in str(row.get("eval_script"))):
         paths = "/opt/miniconda3/envs/testbed/bin:/opt/miniconda3/bin:/usr/local/bin:/usr/bin:/bin"
         settings += f'env = {{ PATH = "{paths}" }}\n'
     if image is not None:
@@ -107,36 +114,59 @@ def _environment(row: Mapping[str, Any], name: str, origin: str | None, commit: 
     }
 
 
-def _tests(row: Mapping[str, Any], repo: str) -> dict[str, str]:
-    wanted = [*_names(row, "fail_to_pass"), *_names(row, "pass_to_pass")]
+def _gets_published_image(row: Mapping[str, Any]) -> bool:
+    return "environment_setup_commit" in row and not {"image", "install"} & row.keys()
+
+
+def _tests(row: Mapping[str, Any], name: str, repo: str) -> dict[str, str]:
+    lists = {column.upper(): _names(row, column) for column in ("fail_to_pass", "pass_to_pass")}
+    wanted = [name for names in lists.values() for name in names]
     patch = _as_patch(row["test_patch"]) if "test_patch" in row else ""
     touched = list(dict.fromkeys(re.findall(r"(?m)^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", patch)))
     if not wanted and not isinstance(row.get("command"), str):
         raise InputError("it has no tests. Add a shell command as test_command, or names as FAIL_TO_PASS.")
-    command = row.get("command") or _default_command(repo, wanted, touched)
-    files = {"tests/run.sh": str(command).replace("\r\n", "\n") + "\n"}
-    script = "#!/bin/bash\n"
+    defaults = {"version": "", "log_parser": "", "eval_type": "pass_and_fail"}
+    instance = {"instance_id": name, "repo": repo, **lists}
+    instance |= {column: str(row.get(column, default)).strip() for column, default in defaults.items()}
+    files = grader_files(instance) if wanted else {}
+    if is_published := "eval_script" in row and "command" not in row:
+        files["tests/run.sh"] = eval_script(instance, _as_patch(row["eval_script"]))
+    else:
+        command = row.get("command") or _default_command(row, repo, wanted, touched)
+        files["tests/run.sh"] = str(command).replace("\r\n", "\n") + "\n"
+    script = "#!/bin/bash\nexport PIP_RETRIES=0  # there is no network to wait for\n"
     if patch:
-        files["tests/tests.patch"] = patch
         script += (
             "# The agent's own versions of the tests give way.\n"
             f"for file in {shlex.join(touched)}; do\n"
             '    git checkout -q HEAD -- "$file" 2> /dev/null || rm -rf "$file"\ndone\n'
-            "git apply --ignore-whitespace /tests/tests.patch || exit 1\n"
         )
-    if wanted:
-        files["tests/wanted.json"] = json.dumps(wanted, indent=1)
-        files["tests/named_tests.py"] = (SCRIPTS / "named_tests.py").read_text(encoding="utf-8")
-    judge = " 2>&1 | python3 -I /tests/named_tests.py /tests/wanted.json" if wanted else ""
-    return files | {"tests/test.sh": f"{script}bash /tests/run.sh{judge}\n{REWARD_BY_STATUS}"}
+    if patch and not is_published:
+        files["tests/tests.patch"] = patch
+        script += "git apply --ignore-whitespace /tests/tests.patch || exit 1\n"
+    script += VERDICT if wanted else "bash /tests/run.sh"
+    return files | {"tests/test.sh": f"{script}\n{REWARD_BY_STATUS}"}
 
 
-def _default_command(repo: str, wanted: list[str], touched: list[str]) -> str:
+def _default_command(row: Mapping[str, Any], repo: str, wanted: list[str], touched: list[str]) -> str:
     files = [name.partition("::")[0] for name in wanted if "::" in name]
     files = files or [name for name in touched if name.endswith(".py")]
     if repo == "django/django":
         files = [name.removeprefix("tests/").removesuffix(".py").replace("/", ".") for name in files]
-    return f"{_RUNNERS.get(repo, _PYTEST)} {shlex.join(dict.fromkeys(files))}"
+    command = f"{_RUNNERS.get(repo, _PYTEST)} {shlex.join(dict.fromkeys(files))}"
+    if not _gets_published_image(row):
+        return command
+    _warn_of_old_rows()
+    return f"python -m pip install -q --no-deps -e .\n{command}"  # some images hold a copy of the old code
+
+
+@functools.cache
+def _warn_of_old_rows() -> None:
+    _log.warning(
+        "These rows of SWE-bench have no eval_script, so their tests are run by a plain command and not by "
+        "the benchmark's own. For scores to compare with others', convert the present rows of the same set, "
+        "such as SWE-bench/SWE-bench_Verified."
+    )
 
 
 def _names(row: Mapping[str, Any], column: str) -> list[str]:

@@ -77,6 +77,13 @@ async def fault_behind(verdict: Verdict, task: Task, settings: CodingSettings) -
     return fault
 
 
+def remember_as_sound(task: Task, settings: CodingSettings) -> None:
+    """So that no later run tries it again."""
+    with suppress(OSError):
+        (folder := cache_folder() / "sound").mkdir(parents=True, exist_ok=True)
+        (folder / _key(task, settings)).touch()
+
+
 def _is_doubted(task: Task, settings: CodingSettings) -> bool:
     is_in_doubt = _downloads(task) or (task.has_solution and _runs_on_a_stand_in(task, settings))
     return is_in_doubt and not (cache_folder() / "sound" / _key(task, settings)).exists()
@@ -107,9 +114,7 @@ async def _fault_on_trying(task: Task, settings: CodingSettings) -> str | None:
     if task.has_solution and not control.success:
         cause = UNBUILT if _runs_on_a_stand_in(task, settings) else _NEEDS_NETWORK
         return f"Its own solution fails. {cause}"
-    with suppress(OSError):
-        (folder := cache_folder() / "sound").mkdir(parents=True, exist_ok=True)
-        (folder / key).touch()
+    remember_as_sound(task, settings)
     return None
 
 

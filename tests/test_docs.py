@@ -22,6 +22,11 @@ def test_the_references_are_current_and_explain_every_key():
     assert [key for key in keys if key not in text] == []
 
 
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/README.md").read_text())
+    assert {page.name for page in ROOT.glob("docs/*.md")} - {*listed} == {"README.md"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -46,8 +46,7 @@ def simulate(
         overs: Play this many overs in each innings.
         matches: Play this many matches.
         seed: Generate the matches from this seed.
-        captain: Let this scripted captain lead one side. It is neutral, random, heuristic, expert, cricsheet,
-            or constant:WORD,WORD.
+        captain: Lead one side with neutral, random, heuristic, expert, cricsheet or constant:WORD,WORD.
         opponent: Let this scripted captain lead the other side.
         json: Print the statistics as JSON.
     """
@@ -79,8 +78,8 @@ def bench(
 
     Args:
         settings: Override settings, each as key=value.
-        captain: Name who plays, as a scripted captain, a run, a model, or the word endpoint. The default is
-            endpoint if API_BASE_URL is set, and otherwise random.
+        captain: Name a scripted captain, a run, a model or endpoint. The default is endpoint if API_BASE_URL
+            is set, or else random.
         task: Play the task easy, medium or hard, of 5, 20 or 50 overs. Separate several with commas.
         matches: Play this many matches of each task.
         url: Play on the server at this address, which `espalier env serve cricket` starts.

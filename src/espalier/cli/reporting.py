@@ -73,8 +73,7 @@ def init(kind: str, /, *, out: str = ".", hardware: str | None = None) -> None:
     """Write a small working project to start from.
 
     Args:
-        kind: Choose prompts for your own questions and rewards, env for your own environment, team for
-            several roles, or harness for a coding agent.
+        kind: Choose prompts (your questions and rewards), env (your own environment), team or harness.
         out: Write the files to this folder. No file is overwritten.
         hardware: Write settings for cpu or for gpu-80gb. The default suits this machine.
     """

@@ -24,8 +24,7 @@ def train(
         settings: Override its settings, each as key=value, such as run.steps=10.
         out: Write the run to this directory.
         resume: Continue the run in that directory from its last checkpoint.
-        dry_run: Measure the time and memory of one step with the longest replies, and write nothing. For a
-            .env file, print the plan.
+        dry_run: Time one step at the longest replies and write nothing. For a .env file, print the plan.
     """
     is_planned = dry_run and (preflight != NO_PREFLIGHT or source.endswith(".env"))
     if preflight.stops(source, settings, "train", is_planned):
@@ -119,8 +118,7 @@ def episodes(run: str, /, *, out: str, top: int = 1, min_reward: float | None = 
         run: Name the run directory.
         out: Write the conversations to this .jsonl file.
         top: Write at most this many episodes of each problem.
-        min_reward: Write only episodes with at least this return. By default an episode must be solved, or
-            beat the run's mean return if the environment reports no success.
+        min_reward: Require this return. By default an episode must be solved, or else beat the run's mean.
     """
     rows = espalier.write_episodes(run, out=out, top=top, min_reward=min_reward)
     problems = {(row.get("part"), row["problem"]) for row in rows}

@@ -19,15 +19,15 @@ def bench(
     out: str = "runs/online",
     json: bool = False,
 ) -> None:
-    """Compare rules on the notification stream. Run it again to go on where it stopped.
+    """Compare learning rules on a simulated stream of notifications. An interrupted run resumes.
 
     Args:
-        settings: Changes, each as key=value.
-        methods: With commas: names, file.py:Name, or the sets baselines, rules and ablations.
-        seeds: The streams that each method plays.
-        first_seed: That of the first stream.
-        preset: notifications-cpu, notifications for the published model, or a config file.
-        out: The folder for the runs, tables and curves.
+        settings: Override the preset's settings, each as key=value.
+        methods: List rules, file.py:Name, or the sets baselines, rules and ablations, with commas.
+        seeds: Play this many streams with each method.
+        first_seed: Generate the first stream from this seed.
+        preset: Use notifications-cpu, notifications for the published model, or a config file.
+        out: Write the runs, tables and curves to this folder.
         json: Print the results as JSON.
     """
     from espalier.online.notifications.results import tables
@@ -40,14 +40,14 @@ def bench(
 
 @online.command
 def serve(source: str, /, *settings: str, state: str, host: str = "127.0.0.1", port: int = 8000) -> None:
-    """Decide and learn over HTTP.
+    """Serve an online learner over HTTP, which makes decisions and learns from their feedback.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        state: The SQLite file that holds the decisions and what was learned. It is made if need be.
-        host: Any but this machine needs ESPALIER_TOKEN.
-        port: 0 takes any that is free.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Keep the decisions and what was learned in this SQLite file, which is made if need be.
+        host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
+        port: Listen on this port. 0 takes any free port.
     """
     espalier.serve_online(source, settings, state=state, host=host, port=port)
 
@@ -67,13 +67,13 @@ def log(
     """List a learner's decisions and their feedback as JSON lines, also while it serves.
 
     Args:
-        state: The learner's SQLite file.
-        person: Only the rows of this person.
-        contains: Only rows with this text in their context or outcome, in any case.
-        fate: Only rows whose feedback has this fate, such as failed or waiting.
-        explored: Only decisions that took another action than the likeliest.
-        last: Only so many of the newest rows.
-        out: A .jsonl, .csv or .parquet file to write them to.
+        state: Name the learner's SQLite file.
+        person: List only the rows of this person.
+        contains: List only rows with this text in their context or outcome, in any letter case.
+        fate: List only rows whose feedback has this fate, such as failed or waiting.
+        explored: List only decisions that did not take the likeliest action.
+        last: List only this many of the newest rows.
+        out: Write the rows to this .jsonl, .csv or .parquet file.
     """
     rows = espalier.read_online_log(
         state, person=person, contains=contains, fate=fate, explored=explored, last=last, out=out
@@ -97,12 +97,12 @@ def import_(
     """Add labelled examples or logged decisions to a learner's log, and learn from them.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        state: The learner's SQLite file. It is made if need be.
-        rows: A CSV, TSV, JSON, JSONL or Parquet file.
-        replace: A row whose id is known corrects that decision's feedback.
-        retired: An action that the rows name and the task no longer has. Repeat it for several.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Name the learner's SQLite file, which is made if need be.
+        rows: Read the rows from this CSV, TSV, JSON, JSONL or Parquet file.
+        replace: Let a row whose id is already known correct that decision's feedback.
+        retired: Name an action that is in the rows and has left the task. Repeat it for several.
     """
     from espalier.commands.online import import_rows
 
@@ -124,14 +124,14 @@ def correct(
     """Replace a decision's feedback, and unlearn what it said.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        state: The learner's SQLite file.
-        id: The decision's.
-        correct: The right action. Repeat it if one of several was right.
-        good: The action that was taken was right, or with --good=false it was not.
-        reward: What it earned.
-        outcome: What happened, in words.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Name the learner's SQLite file.
+        id: Correct the decision with this id.
+        correct: Name the right action. Repeat it if one of several was right.
+        good: Say that the action taken was right, or with --good=false that it was not.
+        reward: Give the reward that the action earned.
+        outcome: Say in words what happened.
     """
     from espalier.commands.online import learner_of
 
@@ -147,10 +147,10 @@ def delete(
     """Erase records for good, with all that was learned from them.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        state: The learner's SQLite file.
-        id: A decision to erase. Repeat it for several.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Name the learner's SQLite file.
+        id: Erase the decision with this id. Repeat it for several.
         person: Erase all the decisions that were made with this person.
     """
     from espalier.commands.online import learner_of
@@ -162,12 +162,12 @@ def delete(
 
 @online.command
 def retry(source: str, /, *settings: str, state: str) -> None:
-    """Try the lessons that failed again.
+    """Try again to learn from the feedback on which learning failed.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        state: The learner's SQLite file.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Name the learner's SQLite file.
     """
     from espalier.commands.online import learner_of
 
@@ -185,14 +185,14 @@ def rebuild(
     renamed: list[str] | None = None,
     retired: list[str] | None = None,
 ) -> None:
-    """Learn a state's log anew, after its actions, rule, model or settings have changed.
+    """Learn again from a learner's whole log, after its actions, rule, model or settings have changed.
 
     Args:
-        source: The config file as it is now, or a preset.
-        settings: Changes, each as key=value.
-        state: The learner's SQLite file.
-        renamed: An action's two names, as OLD=NEW. Repeat it for several.
-        retired: An action that has left the task. It need only be named if another has come.
+        source: Name the config file as it is now, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Name the learner's SQLite file.
+        renamed: Give an action's old and new names, as OLD=NEW. Repeat it for several.
+        retired: Name an action that has left the task. This is needed only if another has been added.
     """
     from espalier.commands.online import rebuild
 
@@ -204,10 +204,10 @@ def export(source: str, /, *settings: str, out: str, state: str | None = None) -
     """Write a bundle that decides and learns on ONNX Runtime, without torch.
 
     Args:
-        source: A config file with a task, or a preset.
-        settings: Changes, each as key=value.
-        out: A new folder.
-        state: A learner's SQLite file, whose adapter the bundle starts from.
+        source: Name a config file with a task, or a preset.
+        settings: Override its settings, each as key=value.
+        out: Write the bundle to this new folder.
+        state: Start the bundle from the adapter in this SQLite file of a learner.
     """
     manifest = espalier.export_online(source, settings, out=out, state=state)
     size, proof = sum(file["bytes"] for file in manifest["files"].values()), manifest["proof"]

@@ -24,21 +24,24 @@ _MOST_CHARACTERS_IN_A_TOKEN = 64
 
 class TaskSettings(Settings):
     prompt: str
-    """What the model is to decide. The actions and their codes are added to it."""
+    """This tells the model what to decide. The actions and their codes are added to it."""
     actions: dict[str, str]
-    """Each action's name and what it means, or a list of names."""
+    """The model chooses among these actions. Give a list of names, or each name with its meaning."""
     codes: tuple[str, ...] | None = None
-    """What the model writes for each action, a single token each. By default A, B, C and so on."""
+    """The model writes these codes for the actions, a single token each. The default is A, B, C and so on."""
     prefill: str = ""
-    """The words that start the reply, before the code. Some that ask the real question speed up learning."""
+    """The reply starts with these words, before the code.
+
+    Words that ask the real question speed up learning.
+    """
     hindsight: str = "You are told how one decision turned out. Choose for a similar case in the future."
-    """What the teacher is told, after `prompt`."""
+    """The teacher, which sees how a decision turned out, is given this instruction after `task.prompt`."""
     max_tokens: Positive = 768
-    """A longer prompt is refused, never cut."""
+    """A prompt may have this many tokens. A longer one is refused, and never truncated."""
     good_above: float = 0.0
-    """A reward that comes alone says that the action was right if it is above this, and else wrong."""
+    """If feedback has only a reward, the action counts as right when the reward is above this."""
     rule: PluginName = "online-sdft"
-    """How it learns: a built-in rule, or file.py:Name."""
+    """This rule decides how the model learns. It is a built-in rule, or your own as `file.py:Name`."""
 
     @field_validator("actions", mode="before")
     @classmethod

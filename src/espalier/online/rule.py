@@ -30,9 +30,9 @@ class OnlineRule(Settings):
     """If set, an action is drawn from the teacher at this temperature."""
 
     learning_rate: Annotated[float, Field(ge=0)] = 1e-3
-    """AdamW's."""
+    """AdamW trains the adapter at this learning rate."""
     epsilon: Share = 0.06
-    """The share of decisions that are spread over all actions."""
+    """This share of the decisions explores, by choosing an action uniformly at random."""
 
     _policy: Any = PrivateAttr()
     _memory: list[Any] = PrivateAttr()

@@ -17,18 +17,18 @@ HalfLife = Annotated[float, Field(gt=0)]
 
 
 class Base(OnlineRule):
-    """No learning."""
+    """The model does not learn, which makes this a baseline."""
 
     name = "base"
     learning_rate: ClassVar[float] = 0.0  # type: ignore[misc]  # so that it is no setting
 
 
 class Icl(Base):
-    """The latest reliable lessons go into the prompt."""
+    """The latest decisions whose right action is known go into the prompt (in-context learning)."""
 
     name = "icl"
     examples: Positive = 3
-    """How many, if they fit."""
+    """The prompt shows this many examples, or as many as fit."""
 
     def action_probs(self, observation: Observed) -> Sequence[float]:
         shown = [(seen["text"], label) for seen, label in self._ranked(observation)[-self.examples :]]
@@ -52,11 +52,11 @@ class Icl(Base):
 
 
 class Rag(Icl):
-    """The most similar reliable lessons go into the prompt, the best last."""
+    """The most similar decisions whose right action is known go into the prompt, with the nearest last."""
 
     name = "rag"
     rows: Positive = 1024
-    """The latest lessons that are searched."""
+    """Examples are retrieved from this many of the latest such decisions."""
 
     @property
     def _kept(self) -> int:
@@ -67,17 +67,17 @@ class Rag(Icl):
 
 
 class Reinforce(OnlineRule):
-    """Policy gradient on rewards, with each batch used once."""
+    """The model learns from rewards by policy gradient, and uses each batch once."""
 
     name = "reinforce"
     learning_rate: Annotated[float, Field(ge=0)] = 1e-4
     epsilon: Share = 0.0
     batch_size: Positive = 8
-    """The lessons in one update."""
+    """An update is made after every so many rewards."""
     entropy: Annotated[float, Field(ge=0)] = 1.0
-    """The weight of the entropy bonus."""
+    """The entropy bonus has this weight."""
     rewards: dict[str, float] = {}  # noqa: RUF012
-    """For some outcomes, what is trained on in place of the feedback's reward."""
+    """This maps the names of outcomes to rewards, which are trained on in place of the feedback's own."""
 
     def behaviour_probs(self, probs: Probs, step: int) -> Sequence[float]:
         return mix(probs, [1 / len(probs)] * len(probs), self.epsilon)
@@ -102,15 +102,15 @@ class Replaying(OnlineRule):
 
     uses_teacher = True
     rows: Positive = 64
-    """The latest targets that are kept."""
+    """The replay buffer keeps this many of the latest training examples (rows)."""
     warmup: Positive = 4
-    """The row from which on it trains."""
+    """Training begins once the replay buffer holds this many rows."""
     steps: Positive = 2
-    """The updates for each new row."""
+    """Each new row leads to this many updates."""
     batch_size: Positive = 8
-    """The rows in one update. At 1 there is no replay."""
+    """An update takes this many rows: the newest, and others from the buffer. At 1 there is no replay."""
     half_life: HalfLife | None = 32
-    """The age, in rows, at which a row is drawn half as often."""
+    """A row that is older by this many rows is replayed half as often. With `null`, age does not count."""
 
     @model_validator(mode="after")
     def _check_warmup(self) -> Self:
@@ -152,7 +152,7 @@ class Replaying(OnlineRule):
 
 
 class Rft(Replaying):
-    """Trains on the teacher's candidate, when reliable feedback agrees with it."""
+    """The model trains on an action that the teacher samples, if the feedback confirms that it is right."""
 
     name = "rft"
     candidate_temperature = 8.0
@@ -170,26 +170,29 @@ class Rft(Replaying):
 
 
 class OnlineSdft(Replaying):
-    """Trains on soft targets, made of the feedback, the teacher's hindsight and its own earlier belief."""
+    """The model trains on soft targets that mix the feedback, the teacher's hindsight and its own belief."""
 
     name = "online-sdft"
     warmup: Positive = 12
     teacher_weight: Share = 0.05
-    """The teacher's part of a reliable target. At 0 it is never run."""
+    """Where the right action is known, this share of the target is the teacher's. At 0 it is never run."""
     decision_weight: Share = 0.05
-    """With `teacher_weight`, the part of a reliable target that is not the right action."""
+    """Where the right action is known, this share of the target is what the model believed at the time."""
     ambiguous_weight: Annotated[float, Field(gt=0)] = 0.05
-    """How often ambiguous rows are drawn, all together, when those of each action have weight 1."""
+    """Rows whose feedback leaves several actions open are replayed with this weight in all.
+
+    The rows of each single action have the weight 1.
+    """
     probe: str | None = None
-    """An action that always gets feedback, to be tried when the model is unsure."""
+    """This names an action that always gets feedback. It is sometimes tried when the model is unsure."""
     probe_weight: Share = 0.2
-    """The chance of a probe at the first decision."""
+    """At the first decision, an unsure model tries the probe with this chance."""
     probe_below: Share = 0.85
-    """The model is unsure if no action is likelier than this."""
+    """The model counts as unsure if no action has a higher probability than this."""
     probe_half_life: HalfLife = 80
-    """The decisions after which that chance has halved."""
+    """The chance of a probe halves after every so many decisions."""
     settle_after: Positive | None = None
-    """The decision after which exploration dies away, halving every five decisions."""
+    """After this many decisions, exploration dies away, halving every five decisions."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

@@ -24,6 +24,7 @@ from .commands.memory import MemoryReport as MemoryReport
 from .commands.memory import check_memory as check_memory
 from .commands.models.download import download_models as download_models
 from .commands.models.export import export as export
+from .commands.preflight import preflight as preflight
 from .commands.scores.compare import compare as compare
 from .commands.scores.eval import eval as eval
 from .commands.scores.eval_models import eval_models as eval_models
@@ -45,7 +46,6 @@ from .commands.tasks import prepare_tasks as prepare_tasks
 from .commands.tasks import regrade as regrade
 from .commands.tasks import write_starter_tasks as write_starter_tasks
 from .config.launch import Preflight as Preflight
-from .config.launch import preflight as preflight
 from .credit.filters import Filter as Filter
 from .credit.rules import Credit as Credit
 from .credit.rules import Estimate as Estimate

@@ -1,6 +1,7 @@
 """`.env` files: their syntax, their layers, and each rule of the preflight."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -29,8 +30,16 @@ ASYNC = "TRAINING_MODE=async NNODES=2 N_NODES_ROLLOUT=1"
 def _project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for name in KNOWN:
+    for program in ("python", "claude", "opencode", "vllm"):
+        (file := tmp_path / "home/bin" / program).parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o755)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{tmp_path}/home/bin")
+    monkeypatch.setattr(
+        "espalier.sandbox.bubblewrap_backend.require_sandbox", lambda: None
+    )  # CI may have none
+    for name in (*KNOWN, "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "home"))
     for command, text in FILES.items():
         (tmp_path / f"{command}.env").write_text(SHARED + text)
     make_task(tmp_path / "tasks/a", "true")
@@ -41,10 +50,10 @@ def _project(tmp_path, monkeypatch):
         ("moe", "experts", "qwen3"),
         ("tags", "llama", "qwen3_5_think"),
     ]:
-        shutil.copytree(tiny_model(architecture), tmp_path / name)
+        shutil.copytree(tiny_model(architecture, context=2**18), tmp_path / name)
         (tmp_path / name / "chat_template.jinja").write_text(trl_template(template))
     shutil.copytree(tmp_path / "model", tmp_path / "Big-35B")
-    shutil.copytree(tiny_model(), tmp_path / "plain")
+    shutil.copytree(tiny_model(context=2**18), tmp_path / "plain")
     shutil.copytree(tmp_path / "model", tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
 
 
@@ -105,7 +114,24 @@ def troubles(command, words="", **options):
         ("train", "MODEL_PATH=Big-35B", ["WARN memory"]),
         ("train", "MODEL_PATH=Big-35B MAX_RESP=80000", []),
         ("train", "MODEL_PATH=moe ENABLE_R3=false", ["WARN MoE"]),
-        ("train", "MODEL_PATH=bare", ["WARN config.json"]),
+        ("train", "MODEL_PATH=bare", ["WARN config.json", "FATAL weights"]),
+        ("train", "MAX_RESP=240000", ["FATAL window"]),
+        ("eval", "MAX_MODEL_LEN=300000", ["FATAL window"]),
+        ("select", "VLLM_MAX_MODEL_LEN=128000", ["FATAL window"]),
+        ("select", "VLLM_MAX_MODEL_LEN=128000 MAX_RESPONSE_LEN=32768", []),
+        ("train", "SCAFFOLD=mini-swe-agent", ["FATAL scaffold installed"]),
+        ("train", "HARNESS_HOME=absent", ["FATAL scaffold installed"]),
+        ("eval", "DATASET_PATH= DATASET_NAME=swebench-verified", ["FATAL tasks"]),
+        ("eval", "DATASET_PATH= DATASET_NAME=starter", []),
+        ("train", "TRAIN_FILES=home", ["FATAL tasks"]),
+        ("train", "VAL_FILES=tasks", ["FATAL tasks"]),
+        ("eval", "VLLM_COMMAND=absent", ["FATAL programs"]),
+        ("train", "NGPUS_PER_NODE=4096 model.device=cpu", ["FATAL devices"]),
+        ("train", "HARBOR_HOSTPATH_MOUNTS=/absent", ["FATAL sandbox"]),
+        ("train", "VENV_PATH=/opt/venv", ["WARN VENV_PATH"]),
+        ("train", "KL_LOSS_TYPE=low_var_kl VAL_TOP_P=1.0", []),
+        ("train", "KL_LOSS_TYPE=mse VAL_TOP_P=0.9", ["FATAL KL_LOSS_TYPE", "FATAL VAL_TOP_P"]),
+        ("train", "NCCL_IB_HCA=mlx5", ["FATAL NCCL_IB_HCA"]),
         ("train", f"{K8S} HARBOR_NYDUS_MIRROR=", ["WARN mirror"]),
         ("train", "LR_SCHEDULER=cosine", ["WARN scheduler"]),
         ("train", "HARBOR_VAL_AGENT_MAX_TIMEOUT_SEC=", ["WARN validation timeout"]),
@@ -152,6 +178,9 @@ def test_later_layers_win(tmp_path, monkeypatch):
         ('EXP_NAME="`touch ran`"', "never run"),
         ("touch ran", "not KEY=VALUE"),
         ("N_RSP=4", "Did you mean N_RESP"),
+        ("NUM_NODES=4", "Remove it. A setting"),
+        ("TRAIN_MODE=async", "TRAIN_MODE and TRAINING_MODE are one setting"),
+        ("TEMPLATE_MODULES=(verl/common.env verl/sao.env)", "Only the standard modules"),
         ("N_RESP=many", "not valid"),
         ("CLIP_LOW=7", "loss.clip_low"),
         ("EXP_NAME=$NOWHERE", "not available"),
@@ -179,6 +208,13 @@ def test_a_bad_line_is_named_and_never_run(tmp_path, command, line, said):
             "eval",
             "MAX_INPUT_TOKENS=9 MAX_MODEL_LEN=99",
             {"rollout.max_prompt_tokens": 9, "rollout.context": 99},
+        ),
+        ("train", "USE_KL_LOSS=False SAVE_FREQ=3", {"loss.kl": 0, "run.save_every": 3}),
+        ("train", "LOSS_AGG_MODE=token-mean", {"loss.average": "token"}),
+        (
+            "train",
+            "ENABLE_ACTIVATION_OFFLOAD=1",
+            {"optim.offload": ["activations", "optimizer", "reference"]},
         ),
         ("train", "KL_LOSS_COEF= ACTOR_LR=", {"loss.kl": 0, "optim.lr": 1e-6}),
         ("train", "TRAINER_SAVE_FREQ= TRAINER_TEST_FREQ=", {"run.save_every": 0, "eval.every": 0}),
@@ -212,6 +248,40 @@ def test_a_key_of_another_command_is_refused_unless_the_file_is_for_that_too(tmp
     assert espalier.preflight("train.env", command="eval").plan["eval.episodes"] == 3
 
 
+AS_IN_LEGO_RL = """
+VENV_PATH=${REPO_ROOT}/.venv
+WANDB_API_KEY="${WANDB_API_KEY:-}"
+HARBOR_TRIALS_DIR=/shared/${PROJECT_NAME}
+HARBOR_AGENT_MAX_TIMEOUT_SEC=36
+HARBOR_AGENT_OVERRIDE_TIMEOUT_SEC=36
+TEMPLATE_MODULES=(  # (in this order)
+  runtime/process.env
+  "backend/${BACKEND}.env"
+  "verl/${TRAINING_MODE}.env"
+)
+N_RESP=$FOUR
+"""
+
+
+def test_a_file_as_lego_rl_writes_one_is_read_and_tracked_by_its_project(tmp_path, monkeypatch):
+    (tmp_path / "train.env").write_text(SHARED + FILES["train"] + AS_IN_LEGO_RL)
+    with pytest.raises(espalier.InputError, match=r"line 29: \$FOUR"):
+        troubles("train")
+    monkeypatch.setenv("FOUR", "4")
+    assert troubles("train") == ["WARN VENV_PATH", "WARN HARBOR_TRIALS_DIR"]
+
+    def tracking(*words):
+        report = espalier.preflight("train.env", words)
+        assert "s3cret" not in repr(report)
+        return [report.plan[f"run.{key}"] for key in ("trackers", "wandb_project", "wandb_mode")]
+
+    assert tracking() == [[], "p", None]
+    assert tracking("WANDB_MODE=offline") == [["wandb"], "p", "offline"]
+    monkeypatch.setenv("WANDB_API_KEY", "s3cret")
+    assert tracking() == [["wandb"], "p", None]
+    assert tracking("WANDB_MODE=disabled") == [[], "p", None]
+
+
 CHANGED = {
     "HARBOR_HOSTPATH_MOUNTS": '[{"host_path": "/a", "mount_path": "/b", "read_only": false}]',
     "TRAJ_FILTER_DROP_REASONS": "overlong",
@@ -223,6 +293,8 @@ CHANGED = {
     "TOOL_CALL_PARSER": "qwen3_coder",
     "BACKEND": "docker",
     "ROLLOUT_ENGINE": "vllm",
+    "LOSS_AGG_MODE": "token-mean",
+    "WANDB_MODE": "offline",
     "OUTPUT_INDEX": "other.parquet",
 }
 

@@ -43,10 +43,10 @@ def curve(rows, name):
 
 
 def test_trackers_hold_the_steps_that_stand_and_tell_how_a_run_ended(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     collapse = {"optim__lr": 0.3, "guards__rate_factor": 0.003, "guards__kl": {"patience": 1, "limit": 3}}
     config = tiny_config(**collapse, run__steps=4, eval__episodes=2, run__trackers="tensorboard,wandb")
+    config |= {"run.wandb_mode": "offline", "run.wandb_project": "mine"}
 
     def fail(row):
         if row["lr"] < 0.3 and row["step"] == 3:
@@ -58,6 +58,8 @@ def test_trackers_hold_the_steps_that_stand_and_tell_how_a_run_ended(tmp_path, m
     rows = [{"step": 0, "eval/score": summary(tmp_path)["eval"]["before"]["score"]}, *metrics(tmp_path)]
     (undone, rolled_back), (_, failed), (last, finished) = in_wandb(tmp_path)
     assert (undone[-1]["lr"], rolled_back, failed, finished) == (0.3, 1, 1, 0)
+    begun = [one for file in tmp_path.glob("wandb/*/*.wandb") for one in records(file) if one.HasField("run")]
+    assert {one.run.project for one in begun} == {"mine"}
     for name in ("lr", "reward", "eval/score"):
         assert in_tensorboard(tmp_path, name) == curve(rows, name) == curve(last, name)
 

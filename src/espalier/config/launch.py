@@ -13,6 +13,7 @@ from espalier.config.checks import check_can_learn
 from espalier.config.envfile.keys import Command
 from espalier.config.envfile.mapping import config_layer, default_folder
 from espalier.config.envfile.model_facts import read_facts
+from espalier.config.envfile.readiness import judge_readiness
 from espalier.config.envfile.resolving import is_run_file, resolve
 from espalier.config.envfile.rules import Finding, judge
 from espalier.config.files import leaves
@@ -44,23 +45,13 @@ class Preflight:
             raise InputError(f"Preflight failed. {' '.join(fatal)}")
 
 
-def preflight(
-    source: Source, overrides: Overrides = (), *, command: Command | None = None, structure_only: bool = False
-) -> Preflight:
-    """Judge a config or a `.env` file without a model, a sandbox or a cluster. It writes nothing.
-
-    `command` is train, eval or select. With `structure_only`, the files that it names are not read.
-    """
-    return _examine(source, overrides, command, structure_only)[0]
-
-
 def launch(source: Source, overrides: Overrides, command: Command | None) -> tuple[Source, Overrides]:
     """A run file is reported on, and becomes a config. Any other source stays as it is."""
     show_progress()
     source, overrides = with_names(source), with_names(overrides)  # once, as the layers are read many times
     if not is_run_file(source):
         return source, overrides
-    report, source, overrides = _examine(source, overrides, command, structure_only=False)
+    report, source, overrides, _ = examine(source, overrides, command, structure_only=False)
     _log.info("%s", report)
     report.require()
     return source, overrides
@@ -94,16 +85,17 @@ def logging_for(directory: Path | None) -> Iterator[None]:
         handler.close()
 
 
-def _examine(
+def examine(
     source: Source, overrides: Overrides, command: Command | None, structure_only: bool
-) -> tuple[Preflight, Source, Overrides]:
-    keys, findings = {}, []
+) -> tuple[Preflight, Source, Overrides, Command | None]:
+    """The report, and the config and the command that a run file stands for."""
+    keys, findings, facts = {}, [], None
     if is_run_file(source):
         run = resolve(Path(str(source)).expanduser(), overrides, command)
         facts = None if structure_only or not run["MODEL_PATH"] else read_facts(run["MODEL_PATH"])
         keys, findings, command = dict(leaves(run.values)), judge(run, facts), run.command
         if any(finding.status == "FATAL" for finding in findings):
-            return Preflight(keys, findings), source, overrides
+            return Preflight(keys, findings), source, overrides, command
         source, overrides = Resolved(config_layer(run, facts)), run.overrides
         if run["N_TASKS"]:  # `eval` takes a limit only from its overrides
             overrides = [f"eval.episodes={run['N_TASKS']}", *overrides]
@@ -112,9 +104,14 @@ def _examine(
             if command in (None, "train"):
                 check_can_learn(config)
     except InputError as error:
-        return Preflight(keys, [*findings, Finding("config", "FATAL", str(error))]), source, overrides
-    return (
-        Preflight(keys, [*findings, Finding("config", "OK")], dict(leaves(config.to_dict()))),
-        source,
-        overrides,
-    )
+        return (
+            Preflight(keys, [*findings, Finding("config", "FATAL", str(error))]),
+            source,
+            overrides,
+            command,
+        )
+    findings += [
+        Finding("config", "OK"),
+        *(judge_readiness(config, command, facts) if facts and command else ()),
+    ]
+    return Preflight(keys, findings, dict(leaves(config.to_dict()))), source, overrides, command

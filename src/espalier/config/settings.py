@@ -36,6 +36,10 @@ class RunSettings(Settings):
     """The episodes of every so many steps are stored, for the viewer. At 0, none are stored."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Metrics are also sent to these trackers: `tensorboard`, `wandb` or both."""
+    wandb_project: str | None = None
+    """The run joins this project in Weights & Biases. The default is `WANDB_PROJECT`, or else `espalier`."""
+    wandb_mode: Literal["online", "offline"] | None = None
+    """With `offline`, Weights & Biases only writes files to sync later. The default is `WANDB_MODE`."""
 
     @field_validator("time_limit", mode="before")
     @classmethod

@@ -27,7 +27,7 @@ _FREE = (
     *("run.time_limit", "run.memory_gb", "run.trackers", "run.save_every", "run.keep_steps"),
     *("run.trace_every", "eval.every", "guards", "cluster", "sampler", "optim.micro_batch_tokens"),
     *("optim.checkpointing", "rollout.staleness", "rollout.partial", "rollout.concurrency"),
-    *("rollout.workers", "rollout.isolate", "optim.offload"),
+    *("rollout.workers", "rollout.isolate", "optim.offload", "run.wandb_project", "run.wandb_mode"),
 )
 _MAY_FALL, _MAY_CHANGE = ("rollout.max_tokens", "rollout.context"), ("rollout.timeout",)
 """As the advice after a stop says. They change the episodes, so the run's events record them."""

@@ -38,7 +38,8 @@ class _WandB:
         group = identity([str(folder), (folder / ".lock").stat().st_mtime_ns])
         rewinds = len([*folder.glob(f"{SET_ASIDE}/*/{directory.metrics_file.name}")])
         self._run = import_extra("wandb", "wandb").init(
-            project=os.environ.get("WANDB_PROJECT", "espalier"),
+            project=config.run.wandb_project or os.environ.get("WANDB_PROJECT", "espalier"),
+            mode=config.run.wandb_mode,
             name=folder.name,
             group=os.environ.get("WANDB_RUN_GROUP", f"{folder.name}-{group[:6]}"),
             id=f"{group}-{rewinds}" if rewinds else group,

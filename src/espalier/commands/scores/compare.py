@@ -17,7 +17,7 @@ from espalier.rundir.best_model import describe_ending
 from espalier.rundir.directory import RunDirectory
 from espalier.rundir.provenance import made_from
 
-_INCIDENTAL = ("run.seed", "run.time_limit", "run.memory_gb", "run.trackers", "provenance.")
+_INCIDENTAL = ("run.seed", "run.time_limit", "run.memory_gb", "run.trackers", "run.wandb_", "provenance.")
 
 
 @dataclass

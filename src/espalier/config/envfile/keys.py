@@ -59,6 +59,7 @@ _SHARED = {
     "HARBOR_K8S_INLINE_BUILD": Key(bool, False, "env.sandbox.inline_build"),
     "HARBOR_NYDUS_MIRROR": Key(str, None, "env.sandbox.mirror"),
     "HARBOR_HOSTPATH_MOUNTS": Key(str, None, "env.sandbox.mounts"),
+    "HARBOR_NETADMIN_IMAGE": Key(str, None, "env.sandbox.firewall_image"),
     "HARNESS_HOME": Key(str, None, "env.harness_home"),
 }
 _WINDOW = {
@@ -80,7 +81,10 @@ _TRAIN = {
     "TRAIN_BSZ": Key(Positive, 64, "rollout.problems"),
     "TRAIN_MINI_BSZ": Key(Positive, 64),
     "N_RESP": Key(Positive, 8, "rollout.group_size"),
+    "ROLLOUT_MAX_MODEL_LEN": Key(Positive, None, "rollout.context"),
     "USE_DYNAMIC_BSZ": Key(bool, True),
+    "ACTOR_PPO_MAX_TOKEN_LEN_PER_GPU": Key(Positive, None, "optim.micro_batch_tokens"),
+    "ENABLE_GRADIENT_CHECKPOINTING": Key(bool, True, "optim.checkpointing"),
     "USE_FUSED_KERNELS": Key(bool, False),
     "ENABLE_ACTIVATION_OFFLOAD": Key(bool, False),
     "ADV_ESTIMATOR": Key(Literal["grpo", "rloo", "ppo", "gae"], "grpo"),
@@ -88,9 +92,14 @@ _TRAIN = {
     "CLIP_LOW": Key(Amount, None, "loss.clip_low"),
     "CLIP_HIGH": Key(Amount, None, "loss.clip_high"),
     "KL_LOSS_COEF": Key(Amount, 0.001, "loss.kl", off=0.0),
+    "USE_KL_LOSS": Key(bool, True),
+    "ENTROPY_COEFF": Key(Amount, None, "loss.entropy"),
+    "LOSS_AGG_MODE": Key(Literal["token-mean", "seq-mean-token-mean"]),
     "ACTOR_LR": Key(Amount, 1e-6, "optim.lr"),
     "LR_SCHEDULER": Key(Literal["constant", "linear", "cosine"], "constant", "optim.schedule"),
     "VAL_TEMPERATURE": Key(Amount, 0.7, "eval.temperature"),
+    "VAL_N": Key(Positive, None, "eval.samples"),
+    "WANDB_MODE": Key(Literal["online", "offline", "disabled"]),
     "TRAINER_SAVE_FREQ": Key(int, 10, off=0),
     "TRAINER_TEST_FREQ": Key(int, 10, off=0),
     "TRAINER_VAL_BEFORE_TRAIN": Key(bool, True, "eval.before"),
@@ -121,6 +130,7 @@ _SELECT = {
     "INSTANCES_FILE": Key(str, None, "select.instances"),
     "N_TRIALS": Key(Positive, 4, "select.trials"),
     "TRIAL_HARD_TIMEOUT_SEC": Key(Amount, 4500),
+    "VLLM_MAX_MODEL_LEN": Key(Positive, None, "rollout.context"),
     "GEN_DP": Key(Positive, 1, "sampler.data_parallel"),
     "VLLM_NNODES": Key(Positive, 1, "sampler.nodes"),
     "VLLM_HEAD_HOST": Key(str, None, "sampler.head_host"),
@@ -132,6 +142,30 @@ KEYS: dict[Command, dict[str, Key]] = {
     "select": _SHARED | _WINDOW | _SELECT,
 }
 KNOWN = {name for keys in KEYS.values() for name in keys}
+_SPELLINGS = {
+    "EXP_NAME": "EXP_TAG TRAINER_EXPERIMENT_NAME",
+    "PROJECT_NAME": "TRAINER_PROJECT_NAME",
+    "TOOL_CALL_PARSER": "TOOL_PARSER",
+    "TRAINING_MODE": "TRAIN_MODE",
+    "MODEL_ENGINE": "ENGINE",
+    "TRAIN_FILES": "TRAIN_INDEX",
+    "VAL_FILES": "VAL_INDEX",
+    "TOTAL_EPOCHS": "TRAINER_TOTAL_EPOCHS",
+    "N_NODES_TRAIN": "TRAINER_NNODES",
+    "N_NODES_ROLLOUT": "ROLLOUT_NNODES",
+    "NGPUS_PER_NODE": "GPUS_PER_NODE TRAINER_N_GPUS_PER_NODE ROLLOUT_N_GPUS_PER_NODE",
+    "TRAINER_SAVE_FREQ": "SAVE_FREQ",
+    "TRAINER_TEST_FREQ": "TEST_FREQ",
+    "TRAINER_VAL_BEFORE_TRAIN": "VAL_BEFORE_TRAIN",
+    "MAX_PROMPT": "MAX_PROMPT_LEN",
+    "MAX_RESP": "MAX_RESPONSE_LEN",
+    "USE_FUSED_KERNELS": "FUSED_KERNELS",
+    "ENABLE_R3": "ENABLE_ROLLOUT_ROUTING_REPLAY",
+    "HARBOR_MAX_RETRIES": "MAX_RETRIES",
+    "HARBOR_AGENT_MAX_TIMEOUT_SEC": "HARBOR_AGENT_OVERRIDE_TIMEOUT_SEC",
+}
+SAME_AS = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
+"""Lego-RL has several names for some keys. These are read from files and the command line only."""
 MARKS: dict[Command, set[str]] = {
     "train": {"TRAIN_FILES"},
     "select": {"INDEX_FILE"},
@@ -141,7 +175,8 @@ MARKS: dict[Command, set[str]] = {
 COUNTERPARTS = (
     ("VAL_TEMPERATURE", "EVAL_TEMPERATURE", "TEMPERATURE"),
     ("MAX_PROMPT", "MAX_INPUT_TOKENS"),
-    ("MAX_RESP", "MAX_OUTPUT_TOKENS", "MAX_MODEL_LEN"),
+    ("MAX_RESP", "MAX_OUTPUT_TOKENS"),
+    ("MAX_MODEL_LEN", "ROLLOUT_MAX_MODEL_LEN", "VLLM_MAX_MODEL_LEN"),
     ("N_RESP", "N_TRIALS"),
 )
 """What different commands call much the same thing."""

@@ -14,7 +14,8 @@ from espalier.data.text import read_text
 
 _VARIABLE = re.compile(r"\\\$|\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?-([^{}]*))?\})")
 _COMMAND = re.compile(r"(?<!\\)(\$\(|`)")
-_SECRET = "WANDB_API_KEY"
+_MODULES = re.compile(r"^[ \t]*TEMPLATE_MODULES=\(((?:#.*|[^#)])*+)\)", re.MULTILINE)
+SECRET = "WANDB_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def read_lines(path: Path, below: Mapping[str, str], above: Mapping[str, str]) -
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for a run file. Put data in a file of its own.")
     lines, own = Lines({}, set()), dict[str, str]()
-    for binding in parse_stream(io.StringIO(read_text(path))):
+    for binding in parse_stream(io.StringIO(_MODULES.sub(_on_one_line, read_text(path)))):
         text = binding.original.string
         number = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
         place, name, value = f"{path}, line {number}", binding.key, binding.value
@@ -37,12 +38,20 @@ def read_lines(path: Path, below: Mapping[str, str], above: Mapping[str, str]) -
             continue
         if name is None or value is None or not name.isidentifier():
             raise InputError(f"{place} is not KEY=VALUE. This file is read, never run, so remove the line.")
-        if name == _SECRET:
-            raise InputError(f"{place}: {_SECRET} comes only from the environment. Remove it from the file.")
+        if name == SECRET:
+            if value in ("", f"${SECRET}", f"${{{SECRET}}}", f"${{{SECRET}:-}}"):
+                continue
+            raise InputError(f"{place}: {SECRET} comes only from the environment. Remove it from the file.")
         if not text.partition("=")[2].lstrip().startswith("'"):
             value = _expanded(value, {**below, **own, **above}, lines.used, place)
         own[name], lines.entries[name] = value, Entry(value, place, path.absolute().parent, is_typed=False)
     return lines
+
+
+def _on_one_line(array: re.Match[str]) -> str:
+    """The one shell array that Lego-RL's files hold. Later lines keep their numbers."""
+    words = re.sub(r"""#.*|["']""", "", array[1]).split()
+    return f"TEMPLATE_MODULES='{' '.join(words)}'" + "\n" * array[0].count("\n")
 
 
 def _expanded(value: str, known: Mapping[str, str], used: set[str], place: str) -> str:
@@ -50,7 +59,7 @@ def _expanded(value: str, known: Mapping[str, str], used: set[str], place: str) 
         if (name := match[1] or match[2]) is None:
             return "$"
         used.add(name)
-        if name == _SECRET or (name not in known and match[3] is None):
+        if name == SECRET or (name not in known and match[3] is None):
             raise InputError(f"{place}: ${name} is not available. Set it, or put the value in single quotes.")
         return known.get(name) or _VARIABLE.sub(fill, match[3] or "")
 

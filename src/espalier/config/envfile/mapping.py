@@ -1,16 +1,17 @@
 """From a run file's keys to a layer of the config."""
 
 import math
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from espalier.config.envfile.keys import KEYS, SCAFFOLDS
 from espalier.config.envfile.model_facts import ModelFacts
 from espalier.config.envfile.resolving import RunFile
-from espalier.config.envfile.rules import rollout_gpus, uses_replay
+from espalier.config.envfile.rules import rollout_gpus, uses_replay, wants_wandb
 from espalier.config.files import Entry
 from espalier.config.layers import Layer
-from espalier.envs.coding.index import STARTER, count_tasks
+from espalier.envs.coding.index import STARTER, task_folders
 from espalier.sandbox.settings import cache_folder
 
 Derived = dict[str, tuple[str, Any]]
@@ -31,8 +32,10 @@ def config_layer(run: RunFile, facts: ModelFacts | None) -> Layer:
             ("TRIAL_HARD_TIMEOUT_SEC", run["TRIAL_HARD_TIMEOUT_SEC"]),
             key=lambda pair: pair[1],
         )
+    if run["USE_KL_LOSS"] is False:
+        values["loss.kl"] = "USE_KL_LOSS", 0.0
     if run.command == "train" and facts is not None:
-        steps = math.ceil(run["TOTAL_EPOCHS"] * count_tasks(run["TRAIN_FILES"]) / run["TRAIN_BSZ"])
+        steps = math.ceil(run["TOTAL_EPOCHS"] * len(task_folders(run["TRAIN_FILES"])) / run["TRAIN_BSZ"])
         values["run.steps"] = "TOTAL_EPOCHS", max(1, steps)
     layer = {}
     for target, (name, value) in values.items():
@@ -88,17 +91,25 @@ def _of_engines(run: RunFile, facts: ModelFacts) -> Derived:
 def _of_training(run: RunFile) -> Derived:
     window, is_gspo = run["MAX_PROMPT"] + run["MAX_RESP"], run["POLICY_LOSS_MODE"] == "gspo"
     credit = {"rloo": "leave_one_out", "ppo": "gae"}.get(run["ADV_ESTIMATOR"], run["ADV_ESTIMATOR"])
-    return {
+    by_episode = run["LOSS_AGG_MODE"] == "seq-mean-token-mean" if run["LOSS_AGG_MODE"] else is_gspo
+    asked: Derived = {"run.wandb_project": ("PROJECT_NAME", run["PROJECT_NAME"])}
+    if wants_wandb(run) and find_spec("wandb"):
+        asked |= {
+            "run.trackers": ("WANDB_MODE", ["wandb"]),
+            "run.wandb_mode": ("WANDB_MODE", run["WANDB_MODE"]),
+        }
+    if run["ENABLE_ACTIVATION_OFFLOAD"]:  # Lego-RL offloads the other two by default
+        asked["optim.offload"] = "ENABLE_ACTIVATION_OFFLOAD", ["activations", "optimizer", "reference"]
+    return asked | {
         "rollout.context": ("MAX_RESP", window),
         "credit.name": ("ADV_ESTIMATOR", credit),
         "loss.name": ("POLICY_LOSS_MODE", "gspo" if is_gspo else "clipped"),
-        "loss.average": ("POLICY_LOSS_MODE", "episode" if is_gspo else "token"),
+        "loss.average": ("LOSS_AGG_MODE", "episode" if by_episode else "token"),
         "optim.minibatches": ("TRAIN_MINI_BSZ", max(1, run["TRAIN_BSZ"] // run["TRAIN_MINI_BSZ"])),
         "optim.micro_batch_tokens": (
             "USE_DYNAMIC_BSZ",
             window // run["SP_SIZE"] if run["USE_DYNAMIC_BSZ"] else None,
         ),
-        "optim.checkpointing": ("MODEL_ENGINE", True),
         "run.save_every": ("TRAINER_SAVE_FREQ", max(0, run["TRAINER_SAVE_FREQ"])),
         "eval.every": ("TRAINER_TEST_FREQ", max(0, run["TRAINER_TEST_FREQ"])),
         "env.drop": ("TRAJ_FILTER_DROP_REASONS", run["TRAJ_FILTER_DROP_REASONS"]),

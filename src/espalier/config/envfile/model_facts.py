@@ -23,6 +23,7 @@ class ModelFacts:
     kv_heads: int | None = None
     tool_format: str | None = None
     billions: float | None = None
+    context: int | None = None
 
 
 def read_facts(name: str) -> ModelFacts:
@@ -45,10 +46,13 @@ def read_facts(name: str) -> ModelFacts:
     is_moe = any(
         str(part.get("model_type")).endswith("_moe") or any(map(part.get, _EXPERT_KEYS)) for part in parts
     )
-    counts = (part.get(key) for key in ("num_key_value_heads", "num_attention_heads") for part in parts)
-    return ModelFacts(
-        is_moe, next((count for count in counts if isinstance(count, int)), None), tool_format, billions
-    )
+
+    def count(*keys: str) -> int | None:
+        found = (part.get(key) for key in keys for part in reversed(parts))
+        return next((one for one in found if isinstance(one, int)), None)
+
+    heads = count("num_key_value_heads", "num_attention_heads")
+    return ModelFacts(is_moe, heads, tool_format, billions, count("max_position_embeddings", "n_positions"))
 
 
 def _text(name: str, file: str) -> str:

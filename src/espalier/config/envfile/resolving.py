@@ -2,15 +2,17 @@
 
 import os
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from espalier.base.errors import InputError, suggest
-from espalier.config.envfile.keys import COUNTERPARTS, KEYS, KNOWN, MARKS, PATHS, REQUIRED, Command
+from espalier.base.errors import InputError
+from espalier.config.envfile.keys import COUNTERPARTS, KEYS, KNOWN, MARKS, PATHS, REQUIRED, SAME_AS, Command
 from espalier.config.envfile.lines import read_lines
+from espalier.config.envfile.unused import answer_for, nearest_key
 from espalier.config.files import Entry, dotted
 from espalier.config.layers import Overrides, as_arguments, last_layers
 
@@ -26,6 +28,8 @@ class RunFile:
     """Where those that are not defaults were set."""
     overrides: list[str]
     """The `section.key=value` settings among the arguments."""
+    unused: dict[str, Entry]
+    """The keys of Lego-RL that were given, and set nothing here."""
 
     @property
     def missing(self) -> list[str]:
@@ -47,24 +51,24 @@ def resolve(path: Path, overrides: Overrides, command: Command | None) -> RunFil
     arguments = as_arguments(overrides)
     own = [text for text in arguments if re.match(r"[A-Z][A-Z0-9_]*=", text)]
     given = {name: Entry(os.environ[name], f"${name}") for name in KNOWN & set(os.environ)}
-    given |= {
-        name: Entry(value, "the command line") for name, _, value in (text.partition("=") for text in own)
-    }
-    entries, used, above = (
-        dict[str, Entry](),
-        set[str](),
-        {name: entry.value for name, entry in given.items()},
-    )
+    typed = {name: Entry(value, "the command line") for name, _, value in (one.partition("=") for one in own)}
+    given |= (typed := _with_usual_names(typed, ()))
+    entries, used, above = dict[str, Entry](), set[str](), {name: one.value for name, one in given.items()}
     for file in (*_site_file(path), path):
-        lines = read_lines(file, {**os.environ, **{name: e.value for name, e in entries.items()}}, above)
-        entries, used = entries | lines.entries, used | lines.used
+        below = {"REPO_ROOT": str(Path.cwd()), **os.environ, **{name: e.value for name, e in entries.items()}}
+        lines = read_lines(file, below, above)
+        in_file = _with_usual_names(lines.entries, lines.used)
+        entries, used = entries | in_file, used | lines.used
     entries |= given
-    for name in sorted(entries.keys() - KNOWN - used):
-        raise InputError(f"{entries[name].place}: Unknown key {name}. {suggest(name, KNOWN)[:200]}")
+    unused = {name: one for name, one in entries.items() if name not in {*KNOWN, *SAME_AS, *used}}
+    for name in (name for name in unused if answer_for(name) is None):
+        near, place = nearest_key(name), entries[name].place
+        advice = "Remove it. A setting that has no key goes on the command line, as section.key=value."
+        raise InputError(f"{place}: Unknown key {name}. {f'Did you mean {near}?' if near else advice}")
     marked = [one for one, marks in MARKS.items() if marks & entries.keys()]
     command = command or (marked[0] if marked else "train")
     # The site's file and the environment serve many runs, so only what is this run's own must apply to it.
-    for name in sorted({*lines.entries, *(text.partition("=")[0] for text in own)} - used):
+    for name in sorted({*in_file, *typed} & KNOWN - used):
         if not any(name in KEYS[one] for one in (command, *marked)):
             raise InputError(
                 f"{entries[name].place}: {name} has no effect on {command}. {_instead(name, command)}"
@@ -79,7 +83,19 @@ def resolve(path: Path, overrides: Overrides, command: Command | None) -> RunFil
         values[name] = _located(
             name, values[name], entries.get(name, Entry(None)).folder, values["MODEL_ROOT"]
         )
-    return RunFile(command, values, {name: entries[name] for name in values if name in entries}, rest)
+    return RunFile(command, values, {name: entries[name] for name in values if name in entries}, rest, unused)
+
+
+def _with_usual_names(entries: Mapping[str, Entry], used: Collection[str]) -> dict[str, Entry]:
+    """A name that another line refers to may be the user's own variable."""
+    found = dict(entries)
+    for other, entry in entries.items():
+        name = None if other in used else SAME_AS.get(other)
+        if name and found.setdefault(name, entry).value != entry.value:
+            raise InputError(
+                f"{entry.place}: {other} and {name} are one setting here, and differ. Remove one."
+            )
+    return found
 
 
 def _site_file(run_file: Path) -> list[Path]:

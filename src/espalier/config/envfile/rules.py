@@ -1,13 +1,18 @@
 """The preflight rules of a run file. They call no cluster and change nothing."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from espalier.config.envfile.keys import PATHS, SCAFFOLDS
+from espalier.config.envfile.lines import SECRET
 from espalier.config.envfile.model_facts import ModelFacts
 from espalier.config.envfile.resolving import RunFile
+from espalier.config.envfile.unused import answer_for
 from espalier.envs.coding.harness import PRESETS
 
 Status = Literal["OK", "WARN", "FATAL", "SKIP"]
@@ -35,7 +40,11 @@ def judge(run: RunFile, facts: ModelFacts | None) -> list[Finding]:
     if run.command == "eval":
         is_wrong = (run["DATASET_PATH"] is None) == (run["DATASET_NAME"] is None)
         found.append(_fatal("dataset", is_wrong, "Set one of DATASET_PATH and DATASET_NAME."))
-    return found
+    return [*found, *_of_unused(run)]
+
+
+def wants_wandb(run: RunFile) -> bool:
+    return run["WANDB_MODE"] != "disabled" and bool(run["WANDB_MODE"] or os.environ.get(SECRET))
 
 
 def uses_replay(run: RunFile, facts: ModelFacts) -> bool:
@@ -69,6 +78,19 @@ def _paths(run: RunFile, facts: ModelFacts | None) -> Finding:
     return _fatal(
         "paths", bool(absent) if facts else None, f"There is no {', '.join(absent)}. Check the path."
     )
+
+
+def _of_unused(run: RunFile) -> Iterator[Finding]:
+    """Values are not shown, as one may be a secret."""
+    for name, entry in run.unused.items():
+        answer = answer_for(name)
+        assert answer is not None
+        if answer.usual is None:
+            yield Finding(name, "WARN", f"It is not used. {answer.advice}")
+        else:
+            is_usual = re.fullmatch(answer.usual, entry.value.strip(), re.IGNORECASE)
+            message = f"{entry.place}: this value of {name} would have no effect. {answer.advice}"
+            yield _fatal(name, not is_usual, message)
 
 
 def _of_model(run: RunFile, facts: ModelFacts | None) -> Iterator[Finding]:
@@ -152,10 +174,8 @@ def _of_training(run: RunFile, facts: ModelFacts) -> Iterator[Finding]:
         "veomni options", is_veomni and bool(extras), f"veomni fails with {', '.join(extras)}. Remove it."
     )
     yield _fatal("engine", is_veomni, "The veomni engine is not supported. Set MODEL_ENGINE=fsdp.")
-    message = (
-        f"{', '.join(extras)} is not supported. Remove it: layers are recomputed, and logits made in chunks."
-    )
-    yield _fatal("engine options", not is_veomni and bool(extras), message)
+    message = "USE_FUSED_KERNELS is not supported. Remove it: logits are made in chunks to save memory."
+    yield _fatal("engine options", not is_veomni and bool(run["USE_FUSED_KERNELS"]), message)
     faults = {
         "the model is dense. Set ENABLE_R3=false": facts.is_moe is False,
         "this engine cannot replay. Set MODEL_ENGINE=fsdp": is_veomni,
@@ -179,3 +199,5 @@ def _of_training(run: RunFile, facts: ModelFacts) -> Iterator[Finding]:
     yield _warn("validation timeout", not run["HARBOR_VAL_AGENT_MAX_TIMEOUT_SEC"], message)
     message = "Over long trials a few take nearly all of the weight. Prefer token."
     yield _warn("ROLLOUT_IS", run["ROLLOUT_IS"] == "sequence", message)
+    message = "No metrics go to Weights & Biases, as it is not installed. Run `pip install wandb`."
+    yield _warn("wandb", wants_wandb(run) and not find_spec("wandb"), message)

@@ -35,8 +35,8 @@ def read_tasks(source: str) -> list[Task]:
     return tasks
 
 
-def count_tasks(source: str) -> int:
-    return sum(1 for _ in _entries(source))
+def task_folders(source: str) -> list[Path]:
+    return [folder for folder, _ in _entries(source)]
 
 
 def _entries(source: str) -> Iterator[tuple[Path, Mapping[str, Any] | None]]:

@@ -253,3 +253,28 @@ def test_a_bad_manifest_exits_2(command, tmp_path, text, message):
     (tmp_path / "manifest.yaml").write_text(text)
     status, _, error = command("data", "verify", "--folder", tmp_path)
     assert (status, message in error) == (2, True), error
+
+
+def test_a_manifest_adds_to_the_builtin_sets(pinned, tmp_path, command):
+    copy(tmp_path, "math-ai/aime24", {"default": {"test": sums(100, 30)}})
+    assert "by their names: math-train, math-test" in command("data", "prepare", "--dry-run")[2]
+    write_rows(tmp_path / "own.jsonl", sums(128, 4))
+    own = "- {name: own, path: own.jsonl, use: train, source: own.jsonl%s}"
+    (file := tmp_path / "other.yaml").write_text(own % "")
+    espalier.prepare_data(["own", "aime24"], manifest=file, mirror=tmp_path, repin=True)
+    with pytest.raises(InputError, match="own: 2 of its problems are in the test set aime24"):
+        espalier.verify_data(manifest=file)
+    file.write_text(own % ", subtract: [aime24]")
+    assert [one["name"] for one in espalier.prepare_data(manifest=file, mirror=tmp_path, repin=True)] == [
+        "own"
+    ]
+    assert len(espalier.read_rows("prepared:own+aime24+train")) == 2 + 30 + 3
+
+
+def test_a_set_that_takes_the_file_of_another_replaces_it(pinned, tmp_path):
+    write_rows(tmp_path / "own.jsonl", sums(50, 1))
+    (file := tmp_path / "other.yaml").write_text("- {name: own, path: test.jsonl, source: own.jsonl}")
+    espalier.prepare_data(manifest=file)
+    assert len(espalier.read_rows("prepared:own")) == 1
+    with pytest.raises(InputError, match="There is no data set test"):
+        espalier.read_rows("prepared:test")

@@ -21,10 +21,10 @@ def prepare(
     """Fetch the data sets of a manifest, and write each as JSON Lines.
 
     Args:
-        names: Fetch only the data sets of these names. The default is all of them.
+        names: Fetch only the data sets of these names. The default is those of --manifest, or else those
+            that the folder's own manifest lists, or else the built-in ones.
         folder: Write to this folder. The default is ESPALIER_DATA, or ~/.cache/espalier/data.
-        manifest: Read the list of data sets from this file. The default is the folder's own, or else the
-            built-in one.
+        manifest: Add the data sets that this file lists to the built-in ones.
         mirror: Read local copies from this folder, each under owner/name, in place of the hub.
         repin: Record the revision and the hash that are found, as the ones to expect from now on.
         dry_run: Print what would be fetched, and fetch nothing.
@@ -43,10 +43,10 @@ def verify(
     """Check prepared data sets for wrong hashes, revisions and counts, blank problems and test leaks.
 
     Args:
-        names: Check only the data sets of these names. The default is all of them.
+        names: Check only the data sets of these names. The default is those of --manifest, or else those
+            that the folder's own manifest lists.
         folder: Look in this folder. The default is ESPALIER_DATA, or ~/.cache/espalier/data.
-        manifest: Read the list of data sets from this file. The default is the folder's own, or else the
-            built-in one.
+        manifest: Add the data sets that this file lists to the built-in ones.
         allow_unpinned: Warn of a missing hash or of a revision that can change, and do not fail.
     """
     verified = espalier.verify_data(names, folder=folder, manifest=manifest, allow_unpinned=allow_unpinned)

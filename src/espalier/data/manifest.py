@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -58,16 +59,39 @@ def data_folder(folder: str | os.PathLike[str] | None = None) -> Path:
     return Path(folder or os.environ.get("ESPALIER_DATA") or "~/.cache/espalier/data").expanduser()
 
 
-def manifest_file(folder: Path, manifest: str | os.PathLike[str] | None = None) -> Path:
-    """The one that is named, or else the folder's own, or else the built-in one."""
+def known_sets(
+    folder: Path, manifest: str | os.PathLike[str] | None = None, *, repin: bool = False
+) -> tuple[dict[str, Entry], dict[str, Entry]]:
+    """All data sets, and those of the named manifest alone, which adds to the folder's and the built-in ones.
+
+    A local source starts at the folder. With `repin`, the named manifest takes no pins from there.
+    """
+    named: dict[str, Entry] = {}
     if manifest is not None:
-        return Path(manifest).expanduser()
-    return folder / FILE if (folder / FILE).is_file() else BUILTIN
+        named = read_manifest(file := Path(manifest).expanduser())
+        if file.parent.resolve() != folder.resolve():
+            named |= {
+                name: entry.model_copy(update={"source": str((file.parent / entry.source).resolve())})
+                for name, entry in named.items()
+                if entry.is_local
+            }
+    recorded = recorded_sets(folder)
+    named = named if repin else _with_pins(named, recorded)
+    return overlaid(overlaid(read_manifest(BUILTIN), recorded), named), named
 
 
-def with_recorded_pins(entries: dict[str, Entry], folder: Path) -> dict[str, Entry]:
+def recorded_sets(folder: Path) -> dict[str, Entry]:
+    return read_manifest(folder / FILE) if (folder / FILE).is_file() else {}
+
+
+def overlaid(below: Mapping[str, Entry], above: Mapping[str, Entry]) -> dict[str, Entry]:
+    """An entry replaces the one that has its name, and the one that has its file."""
+    taken = {Path(entry.path) for entry in above.values()}
+    return {name: e for name, e in below.items() if name in above or Path(e.path) not in taken} | dict(above)
+
+
+def _with_pins(entries: dict[str, Entry], recorded: Mapping[str, Entry]) -> dict[str, Entry]:
     """Where a manifest leaves a pin out, the one that `--repin` recorded in the folder for that set holds."""
-    recorded = read_manifest(folder / FILE) if (folder / FILE).is_file() else {}
     pinned = dict(entries)
     for name, entry in entries.items():
         own = recorded.get(name)
@@ -115,7 +139,7 @@ def select(entries: dict[str, Entry], names: tuple[str, ...] | list[str]) -> lis
     """All of them if none is named."""
     for name in names:
         if name not in entries:
-            raise InputError(f"The manifest has no data set {name}. {suggest(name, entries)}")
+            raise InputError(f"There is no data set {name}. {suggest(name, entries)}")
     return [entries[name] for name in dict.fromkeys(names or entries)]
 
 
@@ -127,7 +151,7 @@ def sha256(path: Path) -> str:
 def prepared_files(source: str) -> list[Path]:
     """The files of `prepared:NAME[+NAME]`. One that differs from its pin is refused."""
     folder = data_folder()
-    entries = select(read_manifest(manifest_file(folder)), source.removeprefix(PREPARED_PREFIX).split("+"))
+    entries = select(known_sets(folder)[0], source.removeprefix(PREPARED_PREFIX).split("+"))
     for entry in entries:
         path, fix = folder / entry.path, f"Run `espalier data prepare {entry.name}`."
         if not path.is_file():

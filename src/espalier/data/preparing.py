@@ -14,14 +14,16 @@ from espalier.base.errors import InputError, first_line
 from espalier.base.files import PathLike, replacing
 from espalier.data.hub import read_dataset
 from espalier.data.manifest import (
+    BUILTIN,
     FILE,
     Entry,
     data_folder,
-    manifest_file,
+    known_sets,
+    overlaid,
     read_manifest,
+    recorded_sets,
     select,
     sha256,
-    with_recorded_pins,
     write_manifest,
 )
 from espalier.data.problem_text import PROBLEM_COLUMNS, problem_text
@@ -40,20 +42,22 @@ def prepare_data(
     repin: bool = False,
     dry_run: bool = False,
 ) -> list[dict[str, Any]]:
-    """Prepare the named data sets, or all. Returns each one's entry, with its `file`.
+    """Prepare the named data sets, and return each one's entry with its `file`.
 
+    Without names, it takes those of the `manifest`, of the folder's own, or else the built-in ones.
     `mirror` is a folder of local copies, each in `owner/name`. Only `repin` changes a revision or a hash.
     """
     target = data_folder(folder)
-    file = manifest_file(target, manifest)
-    entries = read_manifest(file) if repin else with_recorded_pins(read_manifest(file), target)
-    chosen = select(entries, list(names))
-    sources = _Sources(entries, file.parent, None if mirror is None else Path(mirror).expanduser())
+    entries, named = known_sets(target, manifest, repin=repin)
+    chosen = select(entries, [*(names or named or recorded_sets(target))])
+    if dry_run and not names and (others := [name for name, entry in entries.items() if entry not in chosen]):
+        _log.info("These can be prepared too, by their names: %s.", ", ".join(others))
+    sources = _Sources(entries, target, None if mirror is None else Path(mirror).expanduser())
     for entry in () if dry_run else chosen:
         path = target / entry.path
         if repin or not (entry.sha256 and path.is_file() and sha256(path) == entry.sha256):
             entries[entry.name] = _prepare(entry, sources, path, repin)
-        _record(target / FILE, entries[entry.name], entries, file.parent)
+        _record(target, entries[entry.name], named)
     return [{**entries[e.name].model_dump(mode="json"), "file": str(target / e.path)} for e in chosen]
 
 
@@ -130,18 +134,12 @@ def _prepare(entry: Entry, sources: _Sources, path: Path, repin: bool) -> Entry:
     return entry.model_copy(update={"sha256": found, "rows": len(rows)}) if repin else entry
 
 
-def _record(path: Path, entry: Entry, entries: Mapping[str, Entry], home: Path) -> None:
-    """The folder's own manifest keeps the pins of all that was prepared there."""
-    kept = read_manifest(path) if path.is_file() else {}
-    is_own = home.resolve() == path.parent.resolve()
-    moved = {
-        name: e.model_copy(update={"source": str((home / e.source).resolve())})
-        if e.is_local and not is_own
-        else e
-        for name, e in entries.items()
-    }
-    if (merged := moved | kept | {entry.name: moved[entry.name]}) != kept:
-        write_manifest(path, merged)
+def _record(folder: Path, entry: Entry, named: Mapping[str, Entry]) -> None:
+    """The folder's own manifest keeps the pins of what was prepared there, and the sets listed with it."""
+    kept = recorded_sets(folder)
+    others = named if entry.name in named else {} if entry.name in kept else read_manifest(BUILTIN)
+    if (merged := overlaid(overlaid(others, kept), {entry.name: entry})) != kept:
+        write_manifest(folder / FILE, merged)
 
 
 def _normal(row: Row, entry: Entry) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from espalier.base.files import PathLike
 from espalier.data.manifest import (
     Entry,
     data_folder,
-    manifest_file,
-    read_manifest,
+    known_sets,
+    recorded_sets,
     select,
     sha256,
-    with_recorded_pins,
 )
 from espalier.data.problem_text import PROBLEM_COLUMNS, problem_text
 from espalier.data.sources import read_rows
@@ -31,10 +30,13 @@ def verify_data(
     manifest: PathLike | None = None,
     allow_unpinned: bool = False,
 ) -> list[str]:
-    """Check the named data sets, or all, and return their names. Raises one `InputError` with every fault."""
+    """Check the named data sets, or all of the `manifest` or the folder's own. Returns their names.
+
+    Raises one `InputError` with every fault.
+    """
     target = data_folder(folder)
-    entries = with_recorded_pins(read_manifest(manifest_file(target, manifest)), target)
-    chosen, faults, rows = select(entries, list(names)), [], {}
+    entries, named = known_sets(target, manifest)
+    chosen, faults, rows = select(entries, [*(names or named or recorded_sets(target))]), [], {}
     for entry in entries.values():
         try:
             rows[entry.name] = read_rows(str(target / entry.path)) if (target / entry.path).exists() else []

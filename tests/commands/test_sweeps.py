@@ -164,7 +164,14 @@ def test_the_table_tests_c3_against_the_stronger_baseline(scored, tmp_path, comm
                 file.write_text(
                     json.dumps(record | {"score": {"B": score, "A": 0.1, "C": 0.9}[record["suite"]]})
                 )
-    result = espalier.table([tmp_path / "all"])
+    with pytest.raises(InputError, match=r"espalier suites \S+c30 eval\.step=0"):
+        espalier.table([tmp_path / "all"], untrained=True)
+    for name in ("c31", "c32"):  # one would do, and two count once
+        espalier.score_suites(tmp_path / "all" / name, ["eval.step=0"])
+    result, with_start = (espalier.table([tmp_path / "all"], untrained=flag) for flag in (False, True))
+    assert (with_start["methods"][1:], with_start["tests"]) == (result["methods"], result["tests"])
+    untrained = "| untrained | 1 | 0.0 | 0.0 | 0.0 | 0.0 | 0 | 0 | 0 |"
+    assert untrained in command("table", tmp_path / "all", "--untrained")[1]
     assert "| c3 | 3 | 85.0 ± 5.0 | 10.0 ± 0.0 | 90.0 ± 0.0 | 47.5 ± 2.5 | 12 |" in result["markdown"]
     first, second, _ = result["tests"]
     paired = stats.ttest_rel(figures["c3"], figures["magrpo"])

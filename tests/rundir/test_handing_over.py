@@ -42,6 +42,18 @@ def test_a_run_that_got_worse_hands_over_its_start(command, tmp_path):
     assert is_the_start(exported := espalier.export(run, out=tmp_path / "model"))
     assert "Training did not help" in (exported / "README.md").read_text()
     assert weights_moved(run)
+    assert command("export", run, "--step", 3, "--out", chosen := tmp_path / "chosen")[0] == 0
+    assert same_weights(load_file(chosen / "model.safetensors"), weights(run, 3))
+    assert "after step 3 of 3" in (chosen / "README.md").read_text()
+    assert is_the_start(start := espalier.export(run, out=tmp_path / "start", step=0))
+    assert "Training did not help" not in (start / "README.md").read_text()
+    status, _, error = command("export", run, "--step", 2, "--out", tmp_path / "none")
+    assert (status, "Choose from: 0, 3." in error, (tmp_path / "none").exists()) == (2, True, False)
+    rows = espalier.table([run], untrained=True)["methods"]
+    assert [(row["method"], row["scores"]["validation"]["mean"]) for row in rows] == [
+        ("untrained", scores["before"]["score"]),
+        ("grpo", scores["after"]["score"]),
+    ]
 
 
 def test_a_stage_that_got_worse_does_not_start_the_next(tmp_path):
@@ -49,6 +61,11 @@ def test_a_stage_that_got_worse_does_not_start_the_next(tmp_path):
     after = espalier.train(tiny_config(eval__episodes=32, stages=stages), out=tmp_path)["eval"]
     before = summary(tmp_path / "stages/bad")["eval"]
     assert after["before"]["score"] == before["before"]["score"] > before["after"]["score"]
+    espalier.train(
+        tiny_config(eval__episodes=2, run__steps=1, run__start_from=str(tmp_path / "checkpoints/step-1")),
+        out=tmp_path / "on",
+    )
+    assert espalier.table([tmp_path / "on"], untrained=True)["methods"][0]["method"] == "start"
 
 
 def test_after_rollbacks_to_the_start_a_stop_hands_over_the_start_and_leaves_its_mark(tmp_path):

@@ -173,6 +173,7 @@ def test_the_command_prints_the_parts_and_fails_if_they_do_not_fit(command):
     assert (status, "It does not fit" in table, "needs at least" in error) == (2, True, True)
     assert re.search(r"weights +24\.13 +24\.13", table)
     for bad, message in {
+        "--gpus 1 --gpu-memory 80 --structure-only": "Remove one",
         "--gpus 2": "--gpu-memory must",
         "--gpu-memory nan": "--gpu-memory must",
         "--gpus -1 --gpu-memory 80": "no number of GPUs",

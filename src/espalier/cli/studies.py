@@ -26,7 +26,9 @@ def sweep(
     return _report(cells, "run", "run", dry_run)
 
 
-def table(*runs: str, latex: bool = False, json: bool = False, test: str | None = None) -> None:
+def table(
+    *runs: str, latex: bool = False, json: bool = False, test: str | None = None, untrained: bool = False
+) -> None:
     """Print the scores of methods on their suites, with the tokens spent and paired tests, in Markdown.
 
     Args:
@@ -34,8 +36,9 @@ def table(*runs: str, latex: bool = False, json: bool = False, test: str | None 
         latex: Print the table in LaTeX.
         json: Print the figures as JSON.
         test: Test this method against the best of the others. The default is c3.
+        untrained: Add a row for the model that the runs started from.
     """
-    result = espalier.table(runs, test=test)
+    result = espalier.table(runs, test=test, untrained=untrained)
     figures = {name: result[name] for name in ("methods", "tests")}
     print(jsonlib.dumps(figures) if json else result["latex" if latex else "markdown"])
 

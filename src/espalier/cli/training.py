@@ -84,6 +84,10 @@ def check(
         gpu_memory: Plan for GPUs that each have this many GB.
     """
     if gpus is not None or gpu_memory is not None:
+        if structure_only:
+            raise espalier.InputError(
+                "--gpus reads the model's config.json, which --structure-only rules out. Remove one."
+            )
         report = espalier.check_memory(
             source, settings, gpus=1 if gpus is None else gpus, gpu_memory=gpu_memory
         )
@@ -97,18 +101,26 @@ def check(
 
 
 def export(
-    run: str, /, *, out: str, merge: bool = False, push: str | None = None, public: bool = False
+    run: str,
+    /,
+    *,
+    out: str,
+    step: int | None = None,
+    merge: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> None:
-    """Write the best model of a run to a folder of its own.
+    """Write the model of a run to a folder of its own.
 
     Args:
         run: Name the run directory.
         out: Write the model to this folder.
+        step: Write the checkpoint of this step, where 0 is the starting model. The default is the best one.
         merge: For a LoRA run, merge the adapter into its base model and write whole weights.
         push: Also upload the model to this repository on the Hugging Face hub.
         public: Make that repository public. By default it is private.
     """
-    print(espalier.export(run, out=out, merge=merge, push=push, public=public))
+    print(espalier.export(run, out=out, step=step, merge=merge, push=push, public=public))
 
 
 def episodes(run: str, /, *, out: str, top: int = 1, min_reward: float | None = None) -> None:

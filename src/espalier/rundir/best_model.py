@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from espalier.base.errors import InputError
 from espalier.rundir.directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -47,6 +48,23 @@ def holding_model(directory: RunDirectory) -> Iterator[tuple[int, Path | None]]:
         damaged.add(step)
     _log.warning("%s: %s", directory.path, _NONE_WHOLE if damaged else why_the_start(directory))
     yield 0, None
+
+
+@contextmanager
+def holding_step(directory: RunDirectory, step: int, key: str) -> Iterator[tuple[int, Path | None]]:
+    """Like `holding_model`, for the step that the user chose with `key`."""
+    checkpoints = directory.checkpoints
+    with checkpoints.held(step):
+        steps = checkpoints.steps()
+        if step and not checkpoints.first_whole({step} & set(steps), for_resume=False):
+            raise InputError(
+                f"{key}{step}: {directory.path} has no whole checkpoint of that step. Choose from: "
+                f"{', '.join(str(one) for one in (0, *steps) if one != step)}. A run keeps further "
+                "checkpoints only if run.keep_steps lists them."
+            )
+        if step in suspect_steps(directory.summary(), steps):
+            _log.warning("A guard found the weights of step %d unsound.", step)
+        yield step, checkpoints.path(step) if step else None
 
 
 def candidates(directory: RunDirectory, summary: Mapping[str, Any]) -> list[int]:

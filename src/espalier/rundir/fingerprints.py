@@ -40,7 +40,7 @@ def fingerprint(config: Config, checkpoint: Path | None, player: str | None = No
     found = {
         key: _by_content(config, key, value)
         for key, value in leaves(config.to_dict())
-        if _DECISIVE.match(key) and not _HARMLESS.match(key) and not f"{key}.".startswith(operational)
+        if decides_episodes(key) and not f"{key}.".startswith(operational)
     }
     if config.eval.metric != "reward":  # scores that were stored without this key stay valid
         found["eval.metric"] = config.eval.metric
@@ -58,6 +58,11 @@ def commit_at_hand(name: str, revision: str | None) -> str | None:
         if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return Path(cached).parent.name
     return revision
+
+
+def decides_episodes(key: str) -> bool:
+    """Whether a setting can change how a given model fares on a given problem."""
+    return bool(_DECISIVE.match(key) and not _HARMLESS.match(key))
 
 
 def weights_of(name: str, revision: str | None = None) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from espalier.base.errors import InputError
 from espalier.config.layers import Overrides, Resolved, Source
 from espalier.config.model import Config, load_config
-from espalier.rundir.best_model import find_model
+from espalier.rundir.best_model import find_model, holding_step
 from espalier.rundir.directory import RunDirectory
 from espalier.rundir.provenance import check_own_files
 
@@ -42,9 +41,5 @@ def choose_model(run: RunDirectory | None, config: Config) -> tuple[int, Path | 
         return 0, None
     if step is None:
         return find_model(run)
-    if run.checkpoints.first_whole({step} & set(run.checkpoints.steps()), for_resume=False) is None:
-        raise InputError(
-            f"eval.step={step}: {run.path} has no whole checkpoint of that step. "
-            f"Choose from: {', '.join(map(str, [0, *run.checkpoints.steps()]))}."
-        )
-    return step, run.checkpoints.path(step)
+    with holding_step(run, step, "eval.step=") as found:
+        return found

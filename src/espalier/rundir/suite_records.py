@@ -1,7 +1,7 @@
 """The files in a run's `suites` folder: a record for each step, suite and seed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,26 @@ def read_record(file: Path) -> dict[str, Any] | None:
 
 
 def trained_records(run: RunDirectory) -> list[dict[str, Any]]:
-    """Those of the latest trained step. Of a suite's repeats, only those that are like its newest."""
-    files = sorted(run.path.glob("suites/*.json"), key=lambda file: file.stat().st_mtime_ns)
-    records = [record for record in map(read_record, files) if record and record["step"]]
+    """Those of the latest trained step."""
+    records = [record for record in _by_age(run) if record["step"]]
     step = max((record["step"] for record in records), default=0)
-    records = [record for record in records if record["step"] == step]
+    return _like_the_newest([record for record in records if record["step"] == step])
+
+
+def starting_records(run: RunDirectory, trained: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Those of step 0, if it was scored as the `trained` step was on each of its suites."""
+    wanted = {record["suite"]: conditions_of(record) | {"step": 0} for record in trained}
+    records = [record for record in _by_age(run) if conditions_of(record) == wanted.get(record["suite"])]
+    return _like_the_newest(records) if {record["suite"] for record in records} == wanted.keys() else []
+
+
+def _by_age(run: RunDirectory) -> list[dict[str, Any]]:
+    files = sorted(run.path.glob("suites/*.json"), key=lambda file: file.stat().st_mtime_ns)
+    return [record for record in map(read_record, files) if record]
+
+
+def _like_the_newest(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a suite's repeats, only those that are like its newest."""
     newest = {record["suite"]: record for record in records}
     alike = [
         record

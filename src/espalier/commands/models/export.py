@@ -1,4 +1,4 @@
-"""`export`: a run's best model as a folder of its own, with a model card."""
+"""`export`: a run's model as a folder of its own, with a model card."""
 
 import errno
 import json
@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from espalier.base.errors import EspalierError, InputError, first_line
 from espalier.chat.renderer import Renderer
 from espalier.chat.settings import ChatSettings
 from espalier.commands.models.model_card import model_card
-from espalier.rundir.best_model import holding_model
+from espalier.rundir.best_model import holding_model, holding_step
 from espalier.rundir.checkpoints import ROLES
 from espalier.rundir.directory import RunDirectory
 
@@ -32,12 +33,14 @@ def export(
     run: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str],
+    step: int | None = None,
     merge: bool = False,
     push: str | None = None,
     public: bool = False,
 ) -> Path:
     """Write the run's best model to `out`. A LoRA run gives an adapter, or whole weights with `merge`.
 
+    `step` names another checkpoint than the best, and 0 the starting model.
     `push` names a repository on the Hugging Face hub to upload to. A new one is private unless `public`.
     """
     directory, target = RunDirectory(run), Path(out).expanduser()
@@ -47,16 +50,19 @@ def export(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty. Choose another --out.")
     config = directory.frozen_config()
-    repository = push and _open_repository(push, public)
+    holding = holding_model(directory) if step is None else holding_step(directory, step, "--step ")
     try:
-        target.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.absolute().parent, prefix=".export-") as temporary:
-            folder = Path(temporary) / "model"
-            with holding_model(directory) as (step, checkpoint):
-                _copy_model(folder, checkpoint, config)
+        with holding as (found, checkpoint), ExitStack() as stack:
+            repository = push and _open_repository(push, public)
+            (parent := target.absolute().parent).mkdir(parents=True, exist_ok=True)
+            folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=".export-")), "model"
+            )
+            _copy_model(folder, checkpoint, config)
             for own in (folder, *folder.glob(f"{ROLES}/*")):
                 _finish_model(own, config, merge)
-            card = model_card(directory, config, step, is_adapter=(folder / "adapter_config.json").exists())
+            is_adapter = (folder / "adapter_config.json").exists()
+            card = model_card(directory, config, found, is_adapter=is_adapter, is_best=step is None)
             (folder / "README.md").write_text(card, encoding="utf-8")
             for path in filter(Path.is_file, folder.rglob("*")):
                 shutil.copymode(folder / "README.md", path)  # safetensors ignores the umask

@@ -24,7 +24,9 @@ tokenizer = AutoTokenizer.from_pretrained(adapter)
 With vLLM, pass this folder as `--tokenizer` and as `--generation-config`."""
 
 
-def model_card(directory: RunDirectory, config: Mapping[str, Any], step: int, *, is_adapter: bool) -> str:
+def model_card(
+    directory: RunDirectory, config: Mapping[str, Any], step: int, *, is_adapter: bool, is_best: bool
+) -> str:
     summary, base = directory.summary(), config["model"]["name"]
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     header |= {} if Path(base).is_absolute() else {"base_model": base}
@@ -35,7 +37,7 @@ def model_card(directory: RunDirectory, config: Mapping[str, Any], step: int, *,
         f"\n# `{_short(base)}`, trained on `{_short(config['env']['name'])}`\n",
         f"{'A LoRA adapter' if is_adapter else 'The weights'} after step {step} of {config['run']['steps']}, "
         f"from a run of Espalier that {status}.\n",
-        *([] if step else [f"{why_the_start(directory)}\n"]),
+        *([f"{why_the_start(directory)}\n"] if is_best and not step else []),
         "| Setting | Value |\n|-|-|",
     ]
     keys += ["loss.name", "optim.lr", "rollout.problems", "rollout.group_size", "run.seed"]
@@ -60,7 +62,7 @@ def model_card(directory: RunDirectory, config: Mapping[str, Any], step: int, *,
             tables.setdefault(_TITLES.get(score.get("measure"), "Score"), []).append(_score_row(name, score))
     for title, rows in tables.items():
         lines += [f"\n| Validation | {title} | 95% interval | Problems |\n|-|-|-|-|", *rows]
-    if tables and config["eval"]["every"]:
+    if tables and is_best and config["eval"]["every"]:
         lines.append("\nThe step was chosen on these problems, so its score is likely a little too good.")
     return "\n".join([*lines, *[_LOADING] * is_adapter]) + "\n"
 

@@ -35,7 +35,8 @@ class Slow(espalier.Env):
 
     async def step(self, reply):
         self.log("" if self.training else "eval")
-        await asyncio.sleep(0.3 * self.wait)
+        for _ in range(200 * self.wait):  # turns of the event loop, which a busy machine does not change
+            await asyncio.sleep(0)
         self.turns += 1
         following = espalier.Observation("Again") if self.turns < 2 else None
         return espalier.Outcome(sum(reply.token_ids) % 2, following)

@@ -158,12 +158,26 @@ def test_losing_each_kind_of_worker_changes_nothing_and_another_world_size_resum
     )
 
 
-def test_an_async_run_on_two_pools_outlives_a_frozen_worker(address, tmp_path, signalling, caplog, fetched):
-    changes = {
-        "cluster.address": address,
-        "cluster.pools": "separate",
-        "cluster.timeout": 10,
-    }
+def test_an_async_run_on_two_pools_outlives_a_frozen_worker(
+    address, tmp_path, signalling, caplog, fetched, monkeypatch
+):
+    """Time flies for the frozen worker alone. On a busy machine, a short timeout would end others too."""
+    frozen, stop, longest = (
+        [],
+        signalling(2, signal.SIGSTOP, "rollout worker 0"),
+        WorkerGroup._longest_silence,
+    )
+
+    def freeze(row):
+        stop(row)
+        frozen.extend(["rollout worker 0"] * (row["step"] == 2))
+
+    def shortened(group, worker, has_started):
+        is_frozen = worker.name in frozen and "has been silent" not in caplog.text
+        return longest(group, worker, has_started) / (1000 if is_frozen else 1)
+
+    monkeypatch.setattr(WorkerGroup, "_longest_silence", shortened)
+    changes = {"cluster.address": address, "cluster.pools": "separate"}
     changes |= {
         "rollout.staleness": 1,
         "loss.correction": "token",
@@ -171,9 +185,8 @@ def test_an_async_run_on_two_pools_outlives_a_frozen_worker(address, tmp_path, s
         "run.steps": 5,
         "eval.episodes": 2,
     }
-    freeze = signalling(2, signal.SIGSTOP, "rollout worker 0")
     summary = espalier.train(tiny_config(), changes, out=tmp_path / "run", on_step=freeze)
-    assert (summary["status"], "worker 0 has been silent" in caplog.text) == ("finished", True)
+    assert (summary["status"], re.findall("The (.*) has been silent", caplog.text)) == ("finished", frozen)
     assert len(list(tmp_path.glob("run/traces/*"))) == 5
     assert len(fetched) == caplog.text.count("A sample reply") == 1
     assert max(row["version_lag/max"] for row in metrics(tmp_path / "run")) >= 1

@@ -186,8 +186,9 @@ for words in {lists}:
     ],
 )
 def test_an_engine_that_does_not_start_is_named(command, status, said):
+    seconds = 1 if "timeout" in said else 120
     with pytest.raises(espalier.EspalierError, match=said) as caught:
-        espalier.check(tiny_config(sampler__name="vllm", sampler__command=command, sampler__timeout=1))
+        espalier.check(tiny_config(sampler__name="vllm", sampler__command=command, sampler__timeout=seconds))
     assert isinstance(caught.value, espalier.InputError) == (status == 2)
 
 

@@ -149,6 +149,9 @@ class WorkerGroup:
                 self._told[warning] = now
                 _log.warning("%s", warning)
 
+    def _longest_silence(self, worker: Worker, has_started: bool) -> float:
+        return worker.settings.timeout if has_started else worker.settings.start_timeout
+
     def _watch(self) -> None:
         """Ending a silent process fails the calls that wait on it, which is what bounds every wait."""
         asked: dict[Worker, tuple[Any, float]] = {}
@@ -159,7 +162,7 @@ class WorkerGroup:
                 if worker not in asked:
                     asked[worker] = getattr(worker.handle, heartbeat).remote(), time.monotonic()
                 question, since = asked.pop(worker)
-                limit = self.settings.timeout if worker in started else self.settings.start_timeout
+                limit = self._longest_silence(worker, worker in started)
                 if ray.wait([question], timeout=0)[0]:
                     started.discard(worker)
                     with suppress(*LOST):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import espalier
 from espalier.base.memory import GB, peak_bytes
+from espalier.trace.tokens import Tokens
 
 from support.runs import metrics, tiny_config
 
@@ -28,7 +29,26 @@ def flat(folder: Path) -> None:
     print("Peak MB by step:", {step: peaks[step] for step in (1, 100, 250, 500, 750, 1000)})
 
 
-def cap(folder: Path) -> None:
+def step(folder: Path, out: str, *settings: str) -> None:
+    """It samples as any step does, and learns from the replies of the first run in the folder.
+
+    Under a limit the sampler's batches have other shapes, and their rounding could change a reply.
+    """
+    stored = folder / "replies.json"
+    with espalier.Trainer(folder / "config.yaml", settings, out=folder / out) as trainer:
+        credit = trainer.advantages(trainer.rollout())
+        if not stored.exists():
+            stored.write_text(json.dumps([[[*d.context], [*d.tokens], value] for d, value in credit.items()]))
+        replies = enumerate(json.loads(stored.read_text()))
+        trainer.update(
+            {
+                espalier.Decision(id=f"0/replayed{number}/1", context=Tokens(context), tokens=tokens): value
+                for number, (context, tokens, value) in replies
+            }
+        )
+
+
+def cap(folder: Path, *settings: str) -> None:
     """After one step, Adam's first moment is a tenth of the gradient."""
     config = {
         "env": {"name": f"{Path(__file__).with_name('workloads.py')}:SharedPrompt"},
@@ -40,9 +60,12 @@ def cap(folder: Path) -> None:
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     gradients = []
-    for name, limit in {"free": resource.RLIM_INFINITY, "capped": int(CAP_GB * 1e9)}.items():
+    for name, limit in {
+        "free": resource.getrlimit(resource.RLIMIT_DATA)[1],
+        "capped": int(CAP_GB * 1e9),
+    }.items():
         subprocess.run(
-            [sys.executable, "-m", "espalier", "train", folder / "config.yaml", "--out", folder / name],
+            [sys.executable, __file__, "step", name, *settings, "--folder", folder],
             check=True,
             preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)),
         )
@@ -81,8 +104,10 @@ def plan(folder: Path, *settings: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=("flat", "cap", "plan"))
-    parser.add_argument("settings", nargs="*", help="for plan, each as key=value")
+    parser.add_argument("check", choices=("flat", "cap", "plan", "step"), help="step is what cap starts")
+    parser.add_argument("settings", nargs="*", help="for cap and plan, each as key=value")
+    parser.add_argument("--folder", help="where to write, in place of a temporary folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        {"flat": flat, "cap": cap, "plan": plan}[options.check](Path(temporary), *options.settings)
+        checks = {"flat": flat, "cap": cap, "plan": plan, "step": step}
+        checks[options.check](Path(options.folder or temporary), *options.settings)

@@ -212,6 +212,8 @@ def test_each_optimiser_setting_changes_the_weights(change):
         ({"warmup": 2}, [0.5, 1, 1, 1]),
         ({"schedule": "linear"}, [1, 0.75, 0.5, 0.25]),
         ({"schedule": "cosine", "final_fraction": 0.1}, [1, 0.8682, 0.55, 0.2318]),
+        ({"schedule": "cosine", "final_fraction": 0.1, "schedule_steps": 2}, [1, 0.55, 0.1, 0.1]),
+        ({"schedule": "linear", "schedule_steps": 5, "warmup": 1}, [1, 1, 0.75, 0.5]),
     ],
 )
 def test_schedules(settings, expected):

@@ -10,10 +10,30 @@ from espalier.envs.protocol import Env
 
 
 def check_can_learn(config: Config) -> None:
+    if config.run.epochs is None:  # or the number of steps is not known yet
+        check_rate_lasts(config, config.run.steps)
     for name, part in config.parts.items():
         if part.weight:
             with naming(name):
                 _check_part(part)
+
+
+def check_rate_lasts(config: Config, steps: int) -> None:
+    """That none of so many steps would have a learning rate of 0."""
+    optim = config.optim
+    if optim.schedule == "constant" or optim.final_fraction:
+        return
+    if optim.schedule_steps and steps > optim.schedule_steps + config.critic_only_steps:
+        raise InputError(
+            f"optim.schedule={optim.schedule} takes the learning rate to 0 after optim.schedule_steps="
+            f"{optim.schedule_steps}, and the run has {steps} steps. Set optim.final_fraction above 0, or "
+            "make the two lengths equal."
+        )
+    if not optim.schedule_steps and steps > config.run.steps:
+        raise InputError(
+            f"optim.schedule={optim.schedule} has taken the learning rate to 0 after "
+            f"run.steps={config.run.steps} updates. Raise run.steps, or set optim.schedule=constant."
+        )
 
 
 def _check_part(config: Config) -> None:

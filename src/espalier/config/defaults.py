@@ -10,7 +10,8 @@ from espalier.envs.protocol import Env
 _OF_THE_METHOD = (
     *("loss", "credit", "filter", "team", "teacher", "guards", "run.steps", "run.epochs", "optim.lr"),
     *("optim.schedule", "optim.warmup", "optim.final_fraction", "optim.epochs", "optim.minibatches"),
-    *("optim.minibatch_size", "rollout.problems", "rollout.group_size", "rollout.player"),
+    *("optim.minibatch_size", "optim.schedule_steps", "rollout.problems", "rollout.group_size"),
+    "rollout.player",
     *("rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.max_turns", "rollout.fork_turns"),
     *("rollout.fork_rate", "rollout.playout", "rollout.staleness", "eval.data", "eval.fraction"),
     *("eval.every", "eval.metric", "eval.suites", "env.max_problems", "rollout.history"),

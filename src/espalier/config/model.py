@@ -137,6 +137,11 @@ class Config:
         takes_turns = self.cluster.pools == "shared" and not self.rollout.staleness
         return takes_turns and "sleep" in self.sampler.engine.keys and self.sampler.sleep
 
+    @property
+    def critic_only_steps(self) -> int:
+        """The first steps, after which the policy's schedule starts."""
+        return self.critic.warmup if self.credit.uses_critic and self.loss.uses_advantages else 0
+
     def in_steps(self, rows: int) -> "Config":
         """With `run.epochs` over so many rows as a number of steps, and a validation after each epoch."""
         if self.run.epochs is None:

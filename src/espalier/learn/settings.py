@@ -20,6 +20,11 @@ class OptimSettings(Settings):
     """AdamW applies this weight decay to all trained weights."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up, the learning rate stays `constant`, or falls on a `linear` or `cosine` curve."""
+    schedule_steps: Positive | None = None
+    """A linear or cosine schedule lasts this many steps, including the warm-up. The default is `run.steps`.
+
+    After that, the learning rate stays at `optim.final_fraction` of its peak.
+    """
     warmup: Count = 0
     """The learning rate rises linearly to its peak over this many steps."""
     final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -56,6 +61,14 @@ class OptimSettings(Settings):
             raise ValueError("optim.offload=activations needs optim.checkpointing. Set that to true")
         return self
 
+    @model_validator(mode="after")
+    def _has_steps_to_fall_in(self) -> Self:
+        if self.schedule_steps and self.schedule == "constant":
+            raise ValueError("optim.schedule_steps needs a schedule. Set optim.schedule to linear or cosine")
+        if self.schedule_steps and self.schedule_steps <= self.warmup:
+            raise ValueError("optim.schedule_steps includes the warm-up. Set it above optim.warmup")
+        return self
+
     def offloads(self, part: str) -> bool:
         return part in (self.offload or ())
 
@@ -65,10 +78,10 @@ class OptimSettings(Settings):
         return self.model_copy(update={"lr": rate})
 
     def rate(self, step: int, steps: int) -> float:
-        """The learning rate of a step, counted from 1."""
+        """The learning rate of a step, counted from 1, in a run of so many `steps`."""
         if step <= self.warmup:
             return self.lr * step / self.warmup
-        done = min(1, (step - self.warmup - 1) / max(1, steps - self.warmup))
+        done = min(1, (step - self.warmup - 1) / max(1, (self.schedule_steps or steps) - self.warmup))
         left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
             self.schedule
         ]

@@ -51,6 +51,7 @@ def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
         rollout=config.rollout.model_copy(update={"ignore_eos": True}),
         loss=config.loss.model_copy(update={"mask_truncated": False}),
         critic=config.critic.model_copy(update={"warmup": 0}),
+        optim=config.optim.model_copy(update={"schedule_steps": None}),
         run=config.run.model_copy(update={"steps": max(2, config.run.steps), "epochs": None}),
     )
     with Trainer(replace(request, config=longest)) as trainer:

@@ -26,7 +26,7 @@ class Loop:
     def __init__(self, trainer: Trainer, on_step: OnStep | None) -> None:
         assert trainer.recorder is not None
         self._trainer, self._recorder, self._on_step = trainer, trainer.recorder, on_step
-        self._config, self._status = trainer.config, StatusLine(trainer.config)
+        self._config = trainer.config
 
     def run(self, started: float) -> dict[str, Any]:
         """However it ends, the last whole step is saved, and then the summary says how."""
@@ -40,6 +40,7 @@ class Loop:
         self._monitor = Monitor(self._config, self._recorder.directory, before=trainer.step)
         if trainer.step and (violation := self._judge(is_new=False)):
             self._react(violation)
+        self._status = StatusLine(self._config, started)
         while trainer.step < settings.steps:
             if violation := self._step() or self._judge(is_new=True):
                 self._react(violation)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from espalier.base.errors import InputError
+from espalier.config.checks import check_rate_lasts
 from espalier.config.model import Config
 from espalier.evaluate.mixture import Mixture
 from espalier.learn.critic import Critic, describe_states
@@ -59,14 +59,10 @@ class Models:
     def learn(self, batch: Batch, step: int, rate_scale: float) -> dict[str, Any]:
         config, optim, critic, start = self._config, self._config.optim, self._critic, time.perf_counter()
         lag = version_lag(batch.trees, self.learners.state()["versions"])
-        if step > config.run.steps and optim.schedule != "constant" and not optim.final_fraction:
-            raise InputError(
-                f"optim.schedule={optim.schedule} has taken the learning rate to 0 after "
-                f"run.steps={config.run.steps} updates. Raise run.steps, or set optim.schedule=constant."
-            )
+        check_rate_lasts(config, step)
         if not config.rollout.partial and self._pushes is None:
             self.pipeline.drain()
-        waited = config.critic.warmup if critic else 0  # the policy's schedule starts after it
+        waited = config.critic_only_steps
         is_due, credit = step > waited, batch.credit
         rate = optim.rate(step - waited, config.run.steps - waited) * rate_scale if is_due else 0
         advantages, kl_to_start = batch.advantages if is_due else {}, credit.metrics.get("kl_to_start")

@@ -228,3 +228,12 @@ def test_a_teacher_must_see_as_far_as_its_student():
     with pytest.raises(InputError, match=r"sees only 64 tokens.* Set rollout\.context=64"):
         espalier.check(config := prompts(teacher__name=tiny_model(context=64)))
     espalier.check(config, {"rollout.context": 64})
+
+
+def test_a_part_without_rewards_is_left_out_of_the_mean_reward():
+    parts = {"taught": {"name": "prompts", "data": ROWS}, "paid": {"name": "support.envs:Walk"}}
+    config = tiny_config(env__name="mix", env__parts=parts, teacher__name=tiny_model("qwen3", 1))
+    with espalier.Trainer(config) as trainer:
+        row = trainer.advantages(trainer.rollout()).metrics
+    assert row["reward"] == row["reward/reward"] == row["parts/paid/reward"] > 0
+    assert row["parts/taught/reward"] is None

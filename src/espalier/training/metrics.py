@@ -60,7 +60,11 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
         d: sizes for t in trees for d in t.decisions if (sizes := d.sizes).tokens and d not in restarted
     }
     spreads = [signal(tree) for tree in trees if tree.returns]
-    row: dict[str, Any] = {"reward": _over(scored, lambda episode: episode.reward or 0.0) if scored else None}
+    # A part of a mix that only has a teacher gives no rewards, and would add zeros to their mean.
+    rewarding = {"", *(e.last.part for e in scored if e.parts and e.last.error is None)}
+    unrewarding = {e.last.part for e in scored if e.last.error is None} - rewarding
+    rewarded = [episode for episode in scored if episode.last.part not in unrewarding]
+    row: dict[str, Any] = {"reward": _over(rewarded, lambda e: e.reward or 0.0) if rewarded else None}
     parts = ([e for e in scored if e.last.part == part] for part in {e.last.part for e in scored})
     if solved := {last: value for own in parts for last, value in successes(own).items()}:
         told = [episode for episode in scored if episode.last in solved]
@@ -82,9 +86,9 @@ def _of_trees(trees: Sequence[Tree]) -> dict[str, Any]:
         row["restarts"] = restarts
     if dropped := dropped_forks(trees):
         row["forks_dropped"] = len(dropped)
-    for name in sorted({name for episode in scored for name in episode.parts or ()}):
+    for name in sorted({name for episode in rewarded for name in episode.parts or ()}):
         row[f"reward/{name}"] = fmean(
-            [(e.parts or {}).get(name, 0.0) for e in scored], [e.weight for e in scored]
+            [(e.parts or {}).get(name, 0.0) for e in rewarded], [e.weight for e in rewarded]
         )
     endings = Counter(episode.last.ending for episode in played if episode.last.ending != "done")
     return row | _env_metrics(episodes) | {f"ended/{cause}": count for cause, count in endings.items()}

@@ -129,6 +129,23 @@ def test_too_many_json_lines_are_refused_before_any_is_read(tmp_path):
         values(tmp_path / "a.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '[{"a": 1, "A": 1}, {"a": [{}, {}]}, {"a": 1}, {"a": 1}]'),
+        ("a.json", '{"data": [{"a": 1, "A": 1}, {"a": 1}, {"a": 1}, {"a": 1}]}'),
+        ("a.csv", "prompt,answer\n1,2\n1,2\n1,2,3\n1,2\n"),
+    ],
+)
+def test_too_many_rows_are_refused_before_a_faulty_one_is_reached(tmp_path, monkeypatch, name, text):
+    monkeypatch.setattr(limits, "MAX_ROWS", 3)
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="limit of 3 rows"):
+        values(tmp_path / name)
+    (tmp_path / "b.json").write_text('[{"a": [{}, {}, {}]}, {"a": "}, {"}, {"a": 1}]')
+    assert len(values(tmp_path / "b.json")) == 3
+
+
 def test_blank_lines_and_lines_inside_cells_are_not_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 3)
     (tmp_path / "a.csv").write_text("Quiz 1\n\nprompt,answer\n" + '"a\n""b""\nc","1\n2"\n,\n\n' * 3)

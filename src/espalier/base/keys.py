@@ -11,8 +11,7 @@ class Identified:
 
 
 def _digest(value: object) -> bytes:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=_plain)
-    return hashlib.sha256(text.encode()).digest()
+    return hashlib.sha256(_ENCODER.encode(value).encode()).digest()
 
 
 def _plain(value: object) -> object:
@@ -25,6 +24,9 @@ def _plain(value: object) -> object:
     if hasattr(value, "__dict__"):
         return vars(value)
     return str(value)
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_plain)
 
 
 def identity(content: object) -> str:

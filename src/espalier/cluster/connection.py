@@ -1,6 +1,5 @@
 """Starts a local Ray, or joins a cluster, and reads what its nodes have free."""
 
-import gc
 import logging
 import os
 import signal
@@ -10,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from espalier.base.allocator import collecting_rarely
 from espalier.base.errors import EspalierError, first_line, import_extra
 from espalier.base.threads import start_thread
 from espalier.cluster.placement import Node
 
 _SECONDS = 45
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
-"""A batch's handles are millions of objects without cycles, which Python's default would scan many times."""
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
@@ -42,9 +40,8 @@ def import_ray(address: str | None) -> Any:
 def connected(address: str | None) -> Iterator[list[Node]]:
     """A connection that the caller's program has made itself is used, and left open."""
     ray = import_ray(address)
-    is_ours, thresholds = not ray.is_initialized(), gc.get_threshold()
+    is_ours = not ray.is_initialized()
     try:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         if is_ours and address is None:
             machine = this_machine()
             _init(ray, "local", num_cpus=machine.cores, num_gpus=machine.gpus, include_dashboard=False)
@@ -53,9 +50,11 @@ def connected(address: str | None) -> Iterator[list[Node]]:
         free = ray._private.state.available_resources_per_node()
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] in free]
         own = ray.get_runtime_context().get_node_id()
-        yield [Node(id, int(free[id].get("CPU", 0)), int(free[id].get("GPU", 0)), id == own) for id in nodes]
+        with collecting_rarely():  # for a batch's handles
+            yield [
+                Node(id, int(free[id].get("CPU", 0)), int(free[id].get("GPU", 0)), id == own) for id in nodes
+            ]
     finally:
-        gc.set_threshold(*thresholds)
         if is_ours and ray.is_initialized():
             ray.shutdown()
 

@@ -26,6 +26,9 @@ def read_delimited(text: str, source: str) -> Iterator[RawRow]:
         _log.warning(
             "%s, line %d: skipped the title %s.", source, title.line, shorten(" ".join(title.filled))
         )
+    if text.count("\n") > limits.MAX_ROWS:  # counting alone is quick
+        records = split_records(text, layout.separator, "", is_padded=_is_padded(text, layout))
+        limits.check_num_rows(source, sum(record.line > layout.header.line for record in records))
     rows = _rows(text, layout, source)
     if layout.separator == ";":
         return iter(with_decimal_points(list(islice(rows, limits.MAX_ROWS + 1))))

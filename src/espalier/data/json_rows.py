@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from espalier.base.errors import InputError
@@ -16,13 +17,22 @@ _WRAPPERS = ("data", "rows", "records", "items", "examples", "results", "prompts
 
 def read_json(text: str, source: str, *, is_lines: bool) -> Iterator[RawRow]:
     """The rows. `is_lines` says that a lone object is one row, and not a wrapper or columns."""
-    limits.check_num_rows(source, text.count("}\n{") + 1)  # only rows meet like this; counting is quick
+    if text.count("{") > limits.MAX_ROWS:
+        limits.check_num_rows(source, _least_rows(text))
     for place, value in _values(_Scanner(text, source), is_lines):
         if not isinstance(value, dict):
             raise InputError(
                 f'{place}: the row {shorten(value)} is not a JSON object. Write it as {{"prompt": ...}}.'
             )
         yield place, value
+
+
+def _least_rows(text: str) -> int:
+    """A count that keeps no row, so that a file with too many is refused at once."""
+    with suppress(RecursionError, ValueError):
+        if isinstance(whole := json.loads(text, object_pairs_hook=len), list):
+            return len(whole)
+    return text.count("}\n{") + 1  # only rows meet like this
 
 
 def _values(scanner: "_Scanner", is_lines: bool) -> Iterator[tuple[str, Any]]:
@@ -40,7 +50,8 @@ def _values(scanner: "_Scanner", is_lines: bool) -> Iterator[tuple[str, Any]]:
     elif not scanner.at_end():
         place, first = scanner.next_value()
         if scanner.at_end() and not is_lines and isinstance(first, dict):
-            for number, row in enumerate(_unpack(first, scanner.source), 1):
+            limits.check_num_rows(scanner.source, len(rows := _unpack(first, scanner.source)))
+            for number, row in enumerate(rows, 1):
                 yield f"{scanner.source}, row {number}", row
         else:
             yield place, first

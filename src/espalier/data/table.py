@@ -98,11 +98,14 @@ def _measure(value: object, place: str, depth: int) -> int:
         if not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
             raise InputError(f"{place}: {half[0]!r} is half of a character. Remove it or add its other half.")
         return len(value) + 1
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         if depth > limits.MAX_NESTING:
             raise limits.too_deep(place)
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-        return 1 + sum(_measure(part, place, depth + 1) for part in parts)
+        size = 1
+        for part in (*value, *value.values()) if isinstance(value, dict) else value:
+            is_plain = type(part) is str and part.isascii()  # most are, and a call for each is slow
+            size += len(part) + 1 if is_plain else _measure(part, place, depth + 1)
+        return size
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{place}: the number {value} is not finite. Write it as text, or remove it.")
     return 1

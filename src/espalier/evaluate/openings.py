@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from espalier.base.calls import Failure
 from espalier.base.errors import InputError
@@ -27,6 +28,27 @@ def _whole(seen: Observation) -> str:
     return identity([seen.chat, seen.prefill, seen.tools])
 
 
+class Outline(NamedTuple):
+    """Of two openings with one `form`, the tokens of either are at most the other's plus its own `size`."""
+
+    form: int
+    """A hash of all but the text of its plain messages."""
+    size: int
+    """The bytes of that text, as no token is shorter than a byte."""
+
+    @classmethod
+    def of(cls, seen: Observation) -> "Outline":
+        forms, size = [seen.prefill, str(seen.choices), str(seen.tools)], 0
+        for message in seen.chat:
+            text = message.get("content")
+            if len(message) == 2 and message["role"] != "tool" and text and isinstance(text, str):
+                forms.append(message["role"])
+                size += len(text.encode()) + 1  # a tokenizer may put a space in front
+            else:
+                forms.append(repr(message))
+        return cls(hash(tuple(forms)), size)
+
+
 class Openings:
     """Hashes of openings. A problem whose `reset` fails is known by its content alone."""
 
@@ -34,6 +56,8 @@ class Openings:
         self._make_env, self.events, self.timeout = make_env, events, settings.timeout
         self._env_host = EnvHost(settings.timeout, settings.workers, settings.isolate)
         self._at_once, self._works = min(_AT_ONCE, settings.concurrency), False
+        self.outlines: dict[str, Outline] = {}
+        """Of the rows that have been read, by their openings."""
         events.resources.callback(self._env_host.close)
 
     async def read(self, problem: Problem, digest: Digest = _whole) -> str:
@@ -44,7 +68,12 @@ class Openings:
 
     def of_rows(self, rows: Sequence[Problem]) -> list[str]:
         """All with one seed, or two copies of a question would differ by how its options are shuffled."""
-        return self.of([replace(row, seed=0) for row in rows])
+
+        def outlined(seen: Observation) -> str:
+            self.outlines[opening := _whole(seen)] = Outline.of(seen)
+            return opening
+
+        return self.of([replace(row, seed=0) for row in rows], outlined)
 
     def of(self, problems: Sequence[Problem], digest: Digest = _whole) -> list[str]:
         found = [problem.id for problem in problems]

@@ -11,7 +11,7 @@ from espalier.base.calls import Call, Failure
 from espalier.base.errors import InputError
 from espalier.base.keys import derive_seed, identity
 from espalier.envs.protocol import Env, Problem
-from espalier.evaluate.openings import DuplicateRule, Openings
+from espalier.evaluate.openings import DuplicateRule, Openings, Outline
 from espalier.evaluate.questions import asked, questions_of, too_common, written
 from espalier.evaluate.settings import EvalSettings
 
@@ -76,6 +76,13 @@ class Problems:
         """The rows to train on."""
         pool = self.split.pool
         return None if pool is None else in_part((self._by_id[id] for id, _ in pool), self._part)
+
+    def take_outlines(self) -> dict[str, Outline]:
+        """Of the rows to train on, by id. They are needed once, so their memory is given up."""
+        if not (openings := self._openings).outlines:  # the split was stored
+            openings.of_rows(self.pool or ())
+        found, openings.outlines = openings.outlines, {}
+        return {id: found[opening] for id, opening in self.split.pool or () if opening in found}
 
     def questions(self, problems: Sequence[Problem], *, are_rows: bool) -> set[str]:
         return {key for pair in questions_of(problems, self._openings, are_rows=are_rows) for key in pair}
@@ -145,7 +152,7 @@ class Problems:
 
 
 def in_part(problems: Iterable[Problem], part: str) -> list[Problem]:
-    return [replace(problem, part=part) for problem in problems]
+    return [problem if problem.part == part else replace(problem, part=part) for problem in problems]
 
 
 def row_at(place: int, count: int, seed: int) -> int:

@@ -115,8 +115,9 @@ class EnvSession:
         env, self._env = self._env, None
         if env is not None:
             try:
-                with suppress(Failure):  # the episode's result is already known
-                    await env.call("close")
+                if type(env.env).close is not Env.close:
+                    with suppress(Failure):  # the episode's result is already known
+                        await env.call("close")
             finally:
                 env.release()
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from espalier.base.allocator import collecting_rarely
 from espalier.base.errors import InputError
 from espalier.base.files import write_text
 from espalier.base.keys import identity
@@ -63,7 +64,7 @@ def open_problems(
     """On the split that `run` has, or on a new one that also holds out what `later` stages score."""
     parts, are_new = dict[str, Problems](), dict[str, frozenset[str]]()
     for name, part in config.parts.items():
-        with naming(name):
+        with naming(name), collecting_rarely():
             env, openings = part.make_env(), openings_of(part, events)
             rows = training_rows(env)
             if run is None or (split := _split_of(run, part, env, rows)) is None:

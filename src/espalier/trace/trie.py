@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espalier.trace.record import Decision
+from espalier.trace.tokens import Tokens
 
 Indices = NDArray[np.int64]
 
@@ -76,10 +77,7 @@ def build_trie(
 
     In lexical order a row shares most with the row before it, so one pass numbers the nodes.
     """
-    rows: dict[bytes, list[Decision]] = {}
-    for decision in decisions:
-        ids = model_input(decision)
-        rows.setdefault(np.array([table_of(len(ids)), *ids], dtype=">u4").tobytes(), []).append(decision)
+    rows = _rows(decisions, table_of)
     previous = path = np.empty(0, dtype=np.int64)
     size, tokens = 0, [previous]
     branches: list[Branch] = []
@@ -94,7 +92,31 @@ def build_trie(
         tokens.append(row[shared:])
         previous, size = row, size + len(row) - shared
         readouts |= {decision: path[readout_positions(decision)] for decision in rows[key]}
-    return TokenTrie(list(readouts), np.concatenate(tokens), branches, list(readouts.values()))
+    ordered = sorted(dict.fromkeys(decisions), key=lambda decision: readouts[decision][-1])
+    return TokenTrie(ordered, np.concatenate(tokens), branches, [readouts[decision] for decision in ordered])
+
+
+def _rows(decisions: Sequence[Decision], table_of: Callable[[int], int]) -> dict[bytes, list[Decision]]:
+    """A row is a table and an input. A turn whose input begins a later turn's is read from that one's row.
+
+    So a history is spelt out once for each episode, and not once for each of its turns.
+    """
+    rows: dict[bytes, list[Decision]] = {}
+    holders: dict[tuple[Tokens, int], bytes] = {}
+    for decision in sorted(decisions, key=lambda decision: -len(decision.context)):
+        context, reply = decision.context, decision.tokens[: decision.drawn[-1]]
+        table = table_of(len(context) + len(reply))
+        row = holders.get((context, table), b"")
+        if not row.startswith(_packed(reply), 4 * (1 + len(context))):
+            row = _packed([table, *model_input(decision)])
+            holders |= {(link, table): row for link in context.links()}
+        rows.setdefault(row, []).append(decision)
+    return rows
+
+
+def _packed(ids: Sequence[int]) -> bytes:
+    """Four bytes each, which sort as the ids do."""
+    return np.array(ids, dtype=">u4").tobytes()
 
 
 def split_trie(trie: TokenTrie, max_tokens: int) -> list[Segment]:

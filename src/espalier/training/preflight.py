@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from espalier.base.errors import InputError
-from espalier.config.checks import check_can_learn
+from espalier.config.checks import check_can_learn, check_rate_lasts
 from espalier.config.model import Config
 from espalier.config.parts import naming, section_of
 from espalier.evaluate.mixture import Mixture
@@ -55,6 +55,7 @@ def in_steps(config: Config, problems: Mixture) -> Config:
     counted = config.in_steps(problems.epoch)
     if config.run.epochs:
         _log.info("run.epochs=%g takes %d steps.", config.run.epochs, counted.run.steps)
+        check_rate_lasts(counted, counted.run.steps)
     return counted
 
 
@@ -112,11 +113,17 @@ def _warn_of_team(config: Config) -> None:
         _log.warning("The run ends within critic.warmup, so only the critic will learn.")
 
 
-def check_model(config: Config, problems: Mixture, models: Models) -> None:
+def check_model(config: Config, problems: Mixture, models: Models, *, rows_are_checked: bool) -> None:
+    """A resumed run whose settings are as they were has checked its rows before."""
     for name, own in problems.parts.items():
-        generated = own.pool is None and config.parts[name].eval.data is None
-        trained = (own.pool or own.for_step(1, config.rollout.problems)[0]) if config.weights[name] else []
-        models.rollouts.check_prompts([*trained, *own.validation[: 8 if generated else None]])
+        generated, outlines = own.split.pool is None and config.parts[name].eval.data is None, {}
+        if not config.weights[name]:
+            trained = []
+        elif rows_are_checked or not (trained := own.pool or []):
+            trained = own.for_step(1, config.rollout.problems)[0]
+        else:
+            outlines = own.take_outlines()
+        models.rollouts.check_prompts([*trained, *own.validation[: 8 if generated else None]], outlines)
     _log.info("%s", models.learners.describe())
     if order := config.team.order:
         _log.info("The roles %s fan out by %s.", ", ".join(order), list(config.fanout))

@@ -37,6 +37,11 @@ class RunSetup:
         )
         self._step = 0
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it goes on from a checkpoint, with episodes as they were."""
+        return bool(self._step) and not self._changes
+
     def check(self, problems: Mixture) -> Path | None:
         """That the inputs are the run's. Returns the checkpoint to go on from."""
         directory, self._frozen = self._directory, freeze(self.config, problems)

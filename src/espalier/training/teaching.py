@@ -76,7 +76,8 @@ def _check_hints(config: Config, problems: Iterable[Problem], tokenizer: Any, li
         try:
             if not (hint := _hint(config, problem, "?")):
                 raise InputError("the values for teacher.context are blank. Fill them in or remove the row.")
-            if (length := len(tokenizer.encode(hint, verbose=False))) >= limit:
+            might_not_fit = 2 * len(hint.encode()) >= limit  # no token is shorter than a byte
+            if might_not_fit and (length := len(tokenizer.encode(hint, verbose=False))) >= limit:
                 raise InputError(
                     f"teacher.context gives {length} tokens, and the teacher sees {limit} in all. Shorten it."
                 )

@@ -69,7 +69,7 @@ class Trainer:
                 run.config = config
             self._played = PlayedTrees(config, self.problems)
             self._load(run.check(self.problems) if run else None)
-            check_model(config, self.problems, self._models)
+            check_model(config, self.problems, self._models, rows_are_checked=bool(run and run.is_unchanged))
             self.recorder = recorder = run.create(self.problems) if run else None
             if recorder:
                 with ending_on_error(recorder, self.save, self.interrupts):

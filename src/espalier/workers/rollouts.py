@@ -1,7 +1,7 @@
 """Models, a team of them or a scripted player, set up to play a config's environment."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from espalier.envs.harnessed import Harnessed
 from espalier.envs.protocol import Observation, Problem, Progress
 from espalier.evaluate.loss import Logprobs, score_loss
 from espalier.evaluate.mixture import by_part
+from espalier.evaluate.openings import Outline
 from espalier.evaluate.part_scores import combine
 from espalier.evaluate.score import Score, score_trees
 from espalier.rollout.agent import Agent, Memory
@@ -101,38 +102,53 @@ class Rollouts:
         request = GroupRequest(plan, problem, point.path[0].group, key, so_far, fork=point)
         return self._loop.run(self.play_one(request))
 
-    def check_prompts(self, problems: Sequence[Problem]) -> None:
-        """That each problem can be started, and that its prompt leaves room for a whole reply."""
+    def check_prompts(
+        self, problems: Sequence[Problem], outlines: Mapping[str, Outline] | None = None
+    ) -> None:
+        """That each problem can be started, and that its prompt leaves room for a whole reply.
+
+        One that has an outline has been started before, and is tokenised only if it might not fit.
+        """
         for name, own in by_part(problems).items():
             with naming(name):
-                self._check_prompts(self._config.parts[name], own)
+                self._check_prompts(self._config.parts[name], own, outlines or {})
 
-    def _check_prompts(self, part: Config, problems: Sequence[Problem]) -> None:
+    def _check_prompts(
+        self, part: Config, problems: Sequence[Problem], outlines: Mapping[str, Outline]
+    ) -> None:
         player = self.worker.player(RolloutPlan(self._config.rollout), part.part)
         if isinstance(player, Agent) and player.settings.player and part.make_env().is_transcript:
             self._loop.run(check_transcripts(self.play_one, self._demonstration(), player, problems))
             return
 
-        async def check(problem: Problem) -> None:
+        async def check(problem: Problem) -> int:
             session = EnvSession(part.make_env, problem, self.worker.env_hosts[part.part])
             try:
                 await session.start()
                 if isinstance(player, Team):
-                    for name, agent in player.agents.items():
-                        _check_room(agent, role_view(player.graph, name, session.observation, {}))
-                else:
-                    _check_room(player, session.observation)
-                    if issubclass(session.kind, Harnessed) and player.renderer:
-                        player.renderer.check_tools()  # a harness names its tools only once it runs
+                    views = {
+                        name: role_view(player.graph, name, session.observation, {}) for name in player.agents
+                    }
+                    return min(
+                        (_spare_tokens(player.agents[name], view) for name, view in views.items()), default=0
+                    )
+                spare = _spare_tokens(player, session.observation)
+                if issubclass(session.kind, Harnessed) and player.renderer:
+                    player.renderer.check_tools()  # a harness names its tools only once it runs
+                return spare
             except (Failure, InputError) as failure:
                 raise InputError(f"{problem.place}: {str(failure).rstrip('.')}.") from None
             finally:
                 await session.close()
 
         async def check_all() -> None:
+            spare: dict[int, int] = {}
             with progress("Checking prompts", len(problems)) as advance:
                 for problem in problems:
-                    await check(problem)
+                    if (outline := outlines.get(problem.id)) is None:
+                        await check(problem)
+                    elif outline.size > (known := spare.get(outline.form, -1)):
+                        spare[outline.form] = max(known, await check(problem))
                     advance()
 
         self._loop.run(check_all())
@@ -188,7 +204,8 @@ def score_parts(
     return combine(scores, config.weights)
 
 
-def _check_room(agent: Agent, observation: Observation) -> None:
+def _spare_tokens(agent: Agent, observation: Observation) -> int:
+    """How much longer its prompt could be. One that is too long is refused."""
     length, room = len(agent.prompt(Memory(), observation)[0]), agent.reply_room(observation)
     if (most := agent.settings.max_prompt_tokens) and length > most:
         raise InputError(f"its prompt of {length} tokens is past rollout.max_prompt_tokens. Raise that.")
@@ -198,3 +215,4 @@ def _check_room(agent: Agent, observation: Observation) -> None:
             f"{agent.context_limit}. Shorten or remove it, lower rollout.max_tokens, or raise "
             "rollout.context if the model allows."
         )
+    return min(agent.prompt_limit, agent.context_limit - room) - length

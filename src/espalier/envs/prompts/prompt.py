@@ -82,7 +82,7 @@ def _from_column(values: Mapping[str, Any]) -> str | list[Message]:
         prompt = _parse_cell(prompt, "prompt")
     if not isinstance(prompt, str | list):
         raise InputError(f"the prompt is {shorten(prompt)}. Give a string or a list of chat messages.")
-    messages = [_check_message(message) for message in as_messages(prompt)]
+    messages = as_messages(prompt) if isinstance(prompt, str) else [*map(_check_message, prompt)]
     if not messages or not messages[-1]["content"].strip():
         raise InputError("the prompt is blank. Fill it in or remove the row.")
     if messages[-1]["role"] == "assistant":

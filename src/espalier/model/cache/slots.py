@@ -1,11 +1,14 @@
 """The prefix cache: a trie of tokens, each with a slot for its keys, values and final hidden state."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from espalier.trace.trie import Indices
+
+_RUN = 256
 
 
 class Slots:
@@ -16,6 +19,8 @@ class Slots:
         self.tensors: dict[object, Tensor] = {}
         self._slots: dict[tuple[int, int], int] = {}
         """From a parent's slot and a token to that token's slot."""
+        self._runs: dict[tuple[int, ...], array[int]] = {}
+        """The same for `_RUN` tokens at once, so that each turn need not walk its whole history again."""
         self._free: list[int] = []
         self._last_used = np.zeros(0, dtype=np.int64)
         self._clock = 0
@@ -24,13 +29,17 @@ class Slots:
     def room(self) -> int:
         return self.capacity - len(self._slots)
 
-    def follow(self, path: Indices, ids: Sequence[int], table: int) -> list[int]:
+    def follow(self, path: Indices, ids: Sequence[int], table: int) -> "array[int]":
         """The slots of those further `ids` that are already cached."""
-        slot, found = _end(path, table), []
-        for index in range(len(path), len(ids)):
-            if (child := self._slots.get((slot, ids[index]))) is None:
-                break
-            found.append(slot := child)
+        slot, found = _end(path, table), array("q")
+        for start in range(len(path), len(ids), _RUN):
+            key = slot, *ids[start : start + _RUN]
+            if (run := self._runs.get(key)) is None:
+                if len(run := self._walk(*key)) < _RUN:
+                    return found + run
+                self._runs[key] = run
+            found += run
+            slot = run[-1]
         return found
 
     def grow(self, path: Indices, tokens: Sequence[int], table: int) -> Indices:
@@ -58,6 +67,7 @@ class Slots:
         newest = min(protected, ages[min(count, len(ages)) - 1])
         edges = [edge for edge, slot in self._slots.items() if self._last_used[slot] <= newest]
         self._free += (dropped := [self._slots.pop(edge) for edge in edges])
+        self._runs.clear()
         return dropped
 
     def write(self, name: object, slots: Tensor, values: Tensor) -> Tensor:
@@ -65,6 +75,14 @@ class Slots:
         needed = len(self._slots) + len(self._free)
         whole = self.tensors[name] = with_rows(self.tensors.get(name, values[:0]), needed, self.capacity)
         return whole.index_copy_(0, slots, values)
+
+    def _walk(self, slot: int, *tokens: int) -> "array[int]":
+        found = array("q")
+        for token in tokens:
+            if (child := self._slots.get((slot, token))) is None:
+                break
+            found.append(slot := child)
+        return found
 
 
 def with_rows(tensor: Tensor, needed: int, most: int) -> Tensor:

@@ -111,10 +111,10 @@ def _key(state: Any, name: str) -> str:
 
 def _plain(value: Any) -> Any:
     """A copy in JSON's types."""
-    if value is None or isinstance(value, int | float):
-        return value
     if isinstance(value, str):
         return valid_text(value)
+    if value is None or isinstance(value, int | float):
+        return value
     if isinstance(value, Mapping):
         return {valid_text(str(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):

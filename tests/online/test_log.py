@@ -303,11 +303,13 @@ def test_a_bad_row_is_named_before_anything_is_written(config_file, command, lin
 
 
 def test_an_import_or_a_deletion_that_does_not_fit_the_log_changes_nothing(state):
-    good, before = {"context": "new", "correct": "left"}, read_online_log(state)
+    good, before = {"context": "new", "correct": "LEFT", "time": "2026/01/31"}, read_online_log(state)
     with OnlineLearner(task(), state=state) as learner:
+        assert learner.import_rows([before[0] | before[0]["earlier"][0]], replace=True)["unchanged"] == 1
         for row, message in (
             ({"id": "2", "correct": "stay"}, "add --replace"),
             ({"id": "2", "context": "other", "correct": "left"}, "another context"),
+            (good | {"time": 46053.4}, "is not a time"),
             ({"context": "x" * 900, "correct": "left"}, "task.max_tokens"),
             ({"context": "a", "action": "left", "behaviour": {"left": 0.2}}, "not a distribution"),
         ):

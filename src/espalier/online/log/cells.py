@@ -14,6 +14,8 @@ from espalier.online.log import calls
 from espalier.online.log.rows import LoggedFeedback, LogRow
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_LEAST_SECONDS = 1e8
+"""A smaller number is no time in seconds, but a spreadsheet's count of days."""
 _TOLD = ("correct", "good", "reward", "outcome")
 
 
@@ -24,7 +26,7 @@ def decision_of(values: Mapping[str, Any], id: str, actions: Collection[str]) ->
     row = calls.checked_call(
         id, text, actions, names(values.get("allowed"), actions), explore, name(values.get("person"))
     )
-    action = None if "action" not in values else calls.checked_actions(name(values["action"]), actions)[0]
+    action = None if "action" not in values else calls.checked_actions([action_named(values["action"], actions)], actions)[0]
     behaviour, probability = _behaviour(values, actions), _number(values, "probability")
     if action is None and (behaviour or probability is not None):
         raise InputError("The row has a probability, but no action. Name the action that was taken.")
@@ -77,11 +79,17 @@ def name(value: Any, *, strips: bool = True) -> Any:
     return value.strip() if strips and isinstance(value, str) else value
 
 
+def action_named(value: Any, actions: Collection[str]) -> Any:
+    """In any case, if that leaves no doubt."""
+    alike = [one for one in actions if one.casefold() == str(name(value)).casefold()]
+    return alike[0] if len(alike) == 1 else name(value)
+
+
 def names(value: Any, actions: Collection[str] = ()) -> list[Any] | None:
     if value is None:
         return None
     value = value if isinstance(value, str) and value in actions else nested(value)
-    return [name(one) for one in (value if isinstance(value, list | tuple) else [value])]
+    return [action_named(one, actions) for one in (value if isinstance(value, list | tuple) else [value])]
 
 
 def nested(value: Any) -> Any:
@@ -113,9 +121,10 @@ def _time(values: Mapping[str, Any], key: str) -> float | None:
     if (value := values.get(key)) is None:
         return None
     with suppress(OSError, OverflowError, TypeError, ValueError):
-        return datetime.fromtimestamp(float(value), UTC).timestamp()
+        if float(value) > _LEAST_SECONDS:
+            return datetime.fromtimestamp(float(value), UTC).timestamp()
     with suppress(OverflowError, ValueError):
-        moment = datetime.fromisoformat(str(value).strip())
+        moment = datetime.fromisoformat(str(value).strip().replace("/", "-"))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     raise InputError(
         f"{key}={shorten(value)} is not a time. Write it as 2026-01-31 09:30:00 or in seconds since 1970, "

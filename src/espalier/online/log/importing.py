@@ -172,13 +172,17 @@ def _plan_update(
         raise InputError(
             f"The id {row.id!r} belongs to another context. Use a new id, or leave the context out."
         )
-    if cells.name(values.get("action", row.action)) != row.action:
+    if cells.action_named(values.get("action", row.action), actions) != row.action:
         raise InputError(
             f"Decision {row.id!r} took the action {row.action!r}. Name the right one as correct."
         )
     told = cells.feedback_in(values, replace(row, feedback=()) if replaces else row, actions)
     if told is None or calls.is_known(row, told, actions):
         return
+    for end, part in enumerate(row.feedback, 1):  # an export that is older than the latest part
+        is_same_time = part.time and told.time and abs(part.time - told.time) < 1e-5
+        if is_same_time and calls.is_known(replace(row, feedback=row.feedback[:end]), told, actions):
+            return
     if replaces:
         plan.corrected[row.id] = told
         return

@@ -157,11 +157,13 @@ def test_a_state_is_tied_to_its_task_and_to_one_learner(learner, tmp_path):
         assert path.read_bytes() == content
 
 
-def test_a_state_of_format_1_opens_whole(tmp_path):
-    stored = ROOT / "tests/stored/online-1"
+@pytest.mark.parametrize("name", ["online-1", "online-2"])
+def test_a_stored_state_opens_whole(tmp_path, name):
+    stored = ROOT / "tests/stored" / name
     expected = json.loads((stored / "expected.json").read_text())
     with OnlineLearner(stored / "task.yaml", state=shutil.copy(stored / "state.db", tmp_path)) as learner:
         assert learner.status() == expected["status"]
+        assert "rows" not in expected or learner.rows() == expected["rows"]
         assert learner.decide("a").probs == pytest.approx(expected["probs"], abs=1e-4)
         assert learner.feedback("open", "right")
         assert drill(learner, 0) == pytest.approx(expected["probs_after"], abs=1e-3)

@@ -72,7 +72,8 @@ def test_after_a_deletion_it_equals_a_learner_that_never_met_the_person(tmp_path
         live(learner, CASES)
         reader.executescript("BEGIN; SELECT * FROM decisions")
         assert learner.delete(person="zyx", wait=False) == 1
-        assert (learner.wait(1), "rebuilding" in learner.status()) == (False, True)
+        while "held_up_by" not in learner.status()["rebuilding"]:
+            assert not learner.wait(0.1)
         reader.rollback()
         assert learner.delete(person="zyx") == 0
         assert learner.decide("snow", id="5") == expected
@@ -120,6 +121,7 @@ def test_rows_say_how_each_action_was_drawn_and_can_be_filtered(state):
     assert limited.items() >= {"action": "left", "probability": 1, "explored": False}.items()
     assert [] != read_online_log(state, explored=True) == [row for row in rows if row["explored"]]
     assert read_online_log(state, person="zyx") == read_online_log(state, contains="ms ZYX") == rows[1:2]
+    assert read_online_log(state, last=6) == rows != read_online_log(state, last=2) == rows[-2:]
     assert [row["id"] for row in read_online_log(state, fate="learned", last=3)] == ["3", "4", "@5"]
 
 

@@ -1,6 +1,7 @@
 """Edits of an online learner's log: by the service that has its state open, or else in this process."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from espalier.online.log import importing
 from espalier.online.log.database import StateInUse
 from espalier.online.log.exporting import as_dict
 from espalier.online.state import StateFile, read_log
+
+_log = logging.getLogger(__name__)
 
 _BYTES_IN_A_REQUEST = 2**20
 _POLL_SECONDS = 0.2
@@ -58,18 +61,19 @@ class Service:
         return plan.counts()
 
     def rebuild(self, **request: Any) -> dict[str, Any]:
-        status = self._ask("/rebuild", request)
-        while "rebuilding" in status:
-            time.sleep(_POLL_SECONDS)
-            status = self._ask("/status")
-        if "rebuild_error" in status:
+        self._ask("/rebuild", request)
+        if "rebuild_error" in (status := self.wait()):
             raise InputError(status["rebuild_error"])
         return status
 
-    def wait(self) -> None:
-        """For the edits alone, as a busy service may always have feedback waiting."""
-        while "rebuilding" in self._ask("/status"):
+    def wait(self) -> dict[str, Any]:
+        """For the edits alone, as a busy service may always have feedback waiting. Returns the status."""
+        said = None
+        while rebuilding := (status := self._ask("/status")).get("rebuilding"):
+            if (obstacle := rebuilding.get("held_up_by")) not in (None, said):
+                _log.warning("The service keeps trying, after %s", said := obstacle)
             time.sleep(_POLL_SECONDS)
+        return status
 
     def _ask(self, route: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
         try:

@@ -82,7 +82,7 @@ class OnlineLearner:
                 if difference := calls.difference(earlier, row, context):
                     raise Contradiction(f"The id {id!r} belongs to {difference}. Use a new id.")
                 return Choice(str(earlier.action), id, _shown_probs(earlier))
-            step, numbers = self._file.steps() + 1, row.allowed and [*map(actions.index, row.allowed)]
+            step, numbers = self._file.steps() + 1, [*map(actions.index, row.allowed or ())] or None
             try:
                 action, probs, behaviour = choose(rule, Observed(text), step, 0, numbers, explore)
             except (EspalierError, KeyboardInterrupt):
@@ -201,10 +201,8 @@ class OnlineLearner:
             source, own = self._source
             overrides = [*as_arguments(own), *as_arguments(overrides)] if overrides else own
         config = config_for(self._file, source, overrides)
-        future = self._worker.rebuild(config, checked_renames(self._file, config, renamed or {}, retired))
-        future.add_done_callback(
-            lambda _: future.exception() or setattr(self, "_source", (source, overrides))
-        )
+        names = checked_renames(self._file, config, renamed or {}, retired)
+        future = self._worker.rebuild(config, names, lambda: setattr(self, "_source", (source, overrides)))
         if wait:
             future.result()
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from espalier.base.errors import EspalierError
 from espalier.base.plugins import describe_error
@@ -23,6 +23,12 @@ _CLOSE_SECONDS = 60
 _CLOSED = "The learner was closed before its rebuild had ended."
 
 
+class _Request(NamedTuple):
+    rebuild: Rebuild
+    future: Future[None]
+    on_success: Callable[[], None]
+
+
 class LessonWorker:
     """`config`, `deciding` and `lessons_seen` change together, and only while `lock` is held."""
 
@@ -32,9 +38,10 @@ class LessonWorker:
         self._learning = config.rule.started(config.load_policy(twin=self.deciding.policy))
         self._working, self._news = threading.Lock(), threading.Condition()
         self._is_closed, self._is_idle, self._pauses = False, False, 0
-        self._asked: tuple[Rebuild, Future[None]] | None = None
+        self._asked: _Request | None = None
         self._rebuild: Rebuild | None = None
         self._rebuild_error: str | None = None
+        self._obstacle: dict[str, str] = {}
         self._reload()
         file.set("learned", **description_of(config, self._learning.policy))
         self._thread = threading.Thread(target=self._run, name="espalier-lessons", daemon=True)
@@ -59,7 +66,9 @@ class LessonWorker:
         if wait and not self._wait_for(is_done, None):
             raise EspalierError(f"{_CLOSED} It starts again when {self._file.path} is next opened.")
 
-    def rebuild(self, config: OnlineConfig, renamed: Mapping[str, str]) -> Future[None]:
+    def rebuild(
+        self, config: OnlineConfig, renamed: Mapping[str, str], on_success: Callable[[], None] = lambda: None
+    ) -> Future[None]:
         """The model is loaded by the caller, who is thus told if it cannot be."""
         twin = self.deciding.policy if _models(config) == _models(self.config) else None
         rebuild, future = Rebuild(config, renamed, twin, is_strict=True), Future[None]()
@@ -67,7 +76,7 @@ class LessonWorker:
             if self._asked is not None:
                 raise Contradiction("Another rebuild is under way. Ask again when it has ended.")
             self._file.set("edits", rebuild={"config": sections_of(config), "renamed": renamed})
-            self._asked, self._rebuild_error = (rebuild, future), None
+            self._asked, self._rebuild_error = _Request(rebuild, future, on_success), None
             self.wake()
         return future
 
@@ -76,12 +85,8 @@ class LessonWorker:
         with self._news:
             edits, rebuild = self._file.edits(), self._rebuild
             if self._asked or edits["made"] > edits["learned"] or edits["unerased"]:
-                return {
-                    "rebuilding": {
-                        "done": rebuild.done if rebuild else 0,
-                        "of": rebuild.total if rebuild else 0,
-                    }
-                }
+                done, total = (rebuild.done, rebuild.total) if rebuild else (0, 0)
+                return {"rebuilding": {"done": done, "of": total} | self._obstacle}
             return {"rebuild_error": self._rebuild_error} if self._rebuild_error else {}
 
     def reset(self) -> None:
@@ -139,7 +144,9 @@ class LessonWorker:
                     raise EspalierError(
                         "Deleted records cannot be erased while another program reads the state."
                     )
+                self._obstacle = {}
             except BaseException as error:
+                self._obstacle = {"held_up_by": describe_error(error)}
                 _log.warning("Learning will be tried again, after %s", describe_error(error))
                 self._wait_for(lambda: False, _RETRY_SECONDS)
 
@@ -173,7 +180,7 @@ class LessonWorker:
 
         try:
             self._rebuild = (
-                asked[0] if asked else Rebuild(self.config, {}, self.deciding.policy, is_strict=False)
+                asked.rebuild if asked else Rebuild(self.config, {}, self.deciding.policy, is_strict=False)
             )
             if self._rebuild.run(self._file, self.lock, must_stop, self._take_over) and asked:
                 self._answer(None)
@@ -199,9 +206,10 @@ class LessonWorker:
             asked, self._asked = self._asked, None
             if asked and error:
                 self._rebuild_error = str(error)
-                asked[1].set_exception(error)
+                asked.future.set_exception(error)
             elif asked:
-                asked[1].set_result(None)
+                asked.on_success()
+                asked.future.set_result(None)
 
 
 def _models(config: OnlineConfig) -> dict[str, Any]:

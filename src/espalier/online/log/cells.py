@@ -26,7 +26,11 @@ def decision_of(values: Mapping[str, Any], id: str, actions: Collection[str]) ->
     row = calls.checked_call(
         id, text, actions, names(values.get("allowed"), actions), explore, name(values.get("person"))
     )
-    action = None if "action" not in values else calls.checked_actions([action_named(values["action"], actions)], actions)[0]
+    action = (
+        None
+        if "action" not in values
+        else calls.checked_actions([action_named(values["action"], actions)], actions)[0]
+    )
     behaviour, probability = _behaviour(values, actions), _number(values, "probability")
     if action is None and (behaviour or probability is not None):
         raise InputError("The row has a probability, but no action. Name the action that was taken.")

@@ -56,7 +56,14 @@ def selected(
         raise InputError(f"last={last} would list nothing. Give 1 or more.")
     if out is not None and Path(out).expanduser().resolve() == file.path:
         raise InputError(f"{out} is the state itself. Name another file.")
-    found = file.rows() if person is None else file.rows("person = ?", str(person))
+    if person is not None:
+        found = file.rows("person = ?", str(person))
+    elif last and (contains, fate, explored) == (None, None, None):
+        found = file.rows(
+            "number IN (SELECT number FROM decisions ORDER BY number DESC LIMIT ?)", min(last, 2**62)
+        )
+    else:
+        found = file.rows()
     rows = [as_dict(row) for row in [*filter(passes, found)][-(last or len(found)) :]]
     if out is not None:
         _write(Path(out).expanduser(), rows)

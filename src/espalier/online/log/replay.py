@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -95,9 +96,9 @@ def learn(rule: OnlineRule, row: LogRow, number: int) -> Taught:
         lesson = _lesson(row, part, earlier, policy.task)
         fate = "retired" if lesson is None else teach(rule, lesson, row.step, seed=0).word
         json.dumps(rule.memory)
-    except KeyboardInterrupt:
-        raise
     except BaseException as error:  # a user's rule that fails or exits must not end all learning
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
         _log.warning("The feedback on %s was not learned from: %s", row.id, describe_error(error))
         policy.restore(state, updates)
         rule.memory[:] = json.loads(memory)

@@ -10,7 +10,7 @@ from espalier import InputError
 from espalier.base.secrets import scrub
 from espalier.config.files import leaves
 from espalier.config.model import load_config
-from espalier.view.runs import find_runs
+from espalier.view.runs import one_run
 
 from support.runs import metrics, tiny_config
 
@@ -56,7 +56,7 @@ def holders(folder):
 
 def shown(run, tmp_path):
     report = espalier.report(run, out=tmp_path / "report.html").read_text()
-    return report + json.dumps(find_runs([run])[0].overview())
+    return report + json.dumps(one_run(run).overview())
 
 
 def test_a_run_names_the_variable_and_a_resume_reads_it_again(config, tmp_path, monkeypatch, caplog):

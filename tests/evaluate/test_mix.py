@@ -16,7 +16,7 @@ from espalier.evaluate.part_scores import combine
 from espalier.rollout.event_loop import EventLoop
 from espalier.rundir.fingerprints import fingerprint
 from espalier.training.preflight import check_inputs
-from espalier.view.runs import ViewedRun
+from espalier.view.runs import one_run
 
 from support.coding import ASK, make_task
 from support.models import tiny_model
@@ -89,7 +89,7 @@ def test_each_part_has_its_share_its_metrics_and_its_baselines(mixed):
         assert (row["parts/quiz/turns"], row["parts/walk/turns"]) == (1, 2)
         assert row["success"] == row["parts/quiz/success"] == row["parts/quiz/reward"]
         assert "parts/walk/success" not in row
-    overview = ViewedRun(run, "run").overview()
+    overview = one_run(run).overview()["stages"][0]
     before, random = overview["scores"]["before"], overview["scores"]["baselines"]["random"]
     assert [(own["measure"], own["n"]) for own in before["parts"].values()] == [("success", 4), ("return", 6)]
     assert overview["metrics"]["parts/walk/eval/score"][::3] == [

@@ -25,8 +25,9 @@ def browsing(url):
 
 
 def fits_wide_and_narrow(page, name):
-    for size, width in (("wide", 1280), ("narrow", 390)):
+    for size, width in (("wide", 1280), ("narrow", 375)):
         page.set_viewport_size({"width": width, "height": 900})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         if folder := os.environ.get("ESPALIER_SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{name}-{size}.png", full_page=True)
+    page.set_viewport_size({"width": 1280, "height": 900})

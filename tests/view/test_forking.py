@@ -1,12 +1,16 @@
+from contextlib import closing
+
 import pytest
 
 import espalier
 from espalier.base.files import checksum
+from espalier.rundir.directory import RunDirectory
+from espalier.workers.stored_forks import Forker
 
 from support.envs import MarkupWalk
 from support.models import tiny_model
 from support.runs import tiny_config
-from support.teams import team_config, trees
+from support.teams import decisions, team_config, trees
 
 
 def test_a_typed_reply_is_played_out_and_the_run_is_untouched(walked):
@@ -54,6 +58,21 @@ def test_other_kinds_of_run_replay_to_the_same_context(tmp_path, config):
     assert len(stored.decisions) > 1
     assert list(episode.last.context) == list(stored.last.context)
     assert (episode.reward, episode.last.policy) == (stored.reward, "typed")
+
+
+def test_a_typed_reply_may_repeat_its_prefill_or_not(kinds):
+    with closing(Forker(RunDirectory(kinds / "team"), None)) as forker:
+        for typed in ("A hammer", "hammer", " A hammer", " hammer"):
+            first, second = forker.fork(1, "0/0/1", typed, 1, 0).episodes[0].decisions
+            assert (first.text, second.messages[-1]["content"].rpartition("\n")[2]) == (
+                " A hammer",
+                "A hammer",
+            )
+        for typed in ("tool", "is a kind of tool"):
+            assert (
+                forker.fork(1, decisions(kinds / "team", "second")[0].id, typed, 1, 0).decisions[-1].text
+                == " is a kind of tool"
+            )
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from espalier.rundir.directory import RunDirectory
 from espalier.serve.hosting import AccessControl
 from espalier.view import episodes
 from espalier.view.document import as_json
-from espalier.view.runs import find_runs
+from espalier.view.runs import Runs
 from espalier.view.server import viewer_app
 
 from support.teams import trees
 
 
 def client(*runs):
-    return TestClient(AccessControl(viewer_app(find_runs(runs)), None), "http://127.0.0.1/api/runs/")
+    return TestClient(AccessControl(viewer_app(Runs(runs)), None), "http://127.0.0.1/api/runs/")
 
 
 def all_pages(http, **filters):
@@ -36,6 +36,9 @@ def all_pages(http, **filters):
         ({"min_reward": 1, "max_reward": 1}, lambda step, episode: episode.reward == 1),
         ({"text": "B<IMG>"}, lambda step, episode: episode.reward < 3),
         ({"text": 'onerror="doc', "ending": "done", "role": "agent"}, lambda step, episode: True),
+        ({"ending": " DONE", "role": "Agent"}, lambda step, episode: True),
+        ({"text": "role"}, lambda step, episode: False),
+        ({"text": "picture"}, lambda step, episode: False),
         ({"ending": "error"}, lambda step, episode: False),
         ({"role": "judge"}, lambda step, episode: False),
     ],
@@ -72,7 +75,7 @@ def test_a_live_killed_or_torn_run_opens(copy):
     (copy / "metrics.jsonl").write_bytes(b"\n".join([lines[0], b"\0\xff", b"[]", lines[1], lines[2][:20]]))
     (copy / "traces/step-000003.parquet").write_bytes(b"PAR1")
     overview = http.get("0").json()
-    assert (overview["status"], overview["metrics"]["step"]) == ("killed", [0, 1, 2])
+    assert (overview["status"], overview["stages"][0]["metrics"]["step"]) == ("killed", [0, 1, 2])
     assert overview["stamp"] != stamp
     page = http.get("0/episodes").json()
     assert (page["unreadable"], page["episodes"][0]["step"]) == ([3], 2)
@@ -89,7 +92,7 @@ def test_nothing_outside_the_run_is_served_and_other_sites_are_refused(copy, wal
         (copy / name).unlink()
         (copy / name).symlink_to(walked / name)
     http = client(copy)
-    assert http.get("0").json()["metrics"]["step"] == [0]
+    assert http.get("0").json()["stages"][0]["metrics"]["step"] == [0]
     order = {"step": 1, "decision": "0/0/1", "checkpoint": 1}
     for path in ("0/trees/1/0", "0/trees/2/9", "-1", "1", "0/trees/..%2F..%2Fx/0", "0/episodes?min_reward=x"):
         assert http.get(path).status_code in (400, 404)
@@ -101,8 +104,8 @@ def test_nothing_outside_the_run_is_served_and_other_sites_are_refused(copy, wal
 
 def test_folders_of_runs_and_the_first_format(walked, tmp_path, command):
     stored = Path(__file__).parents[1] / "stored/format-1"
-    runs = find_runs([stored, walked, walked])
-    assert [run.directory.path for run in runs] == [
+    runs = Runs([stored, walked, walked]).renewed()
+    assert [run.path for run in runs] == [
         *(p.parent for p in stored.glob("*/summary.json")),
         walked,
     ]

@@ -2,9 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from decimal import ROUND_HALF_UP, Context
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,34 +15,40 @@ from numpy.typing import NDArray
 
 from espalier.base.errors import InputError
 from espalier.base.settings import Settings
-from espalier.view.runs import ViewedRun
+from espalier.view.notes import searched_texts
+from espalier.view.timeline import ViewedRun
+from espalier.view.transcripts import label_of, texts_of
 
 PAGE = 50
 _SECONDS = 0.7
 _PREVIEW = 160
-_COLUMNS = ["id", "parent", "group", "role", "text", "reward", "ending", "error", "success", "messages"]
+_COLUMNS = [
+    *("id", "parent", "group", "role", "text", "truncated"),
+    *("reward", "ending", "error", "success", "messages"),
+]
+Mask = NDArray[np.bool_]
 
 
 class Query(Settings):
+    rollback: int = 0
+    """The number of a rollback, for the episodes that it undid."""
     first_step: int = 0
     last_step: int | None = None
     min_reward: float | None = None
     max_reward: float | None = None
+    result: Literal["solved", "unsolved", "failed", "unscored", "cut"] | None = None
     ending: str | None = None
     role: str | None = None
     text: str | None = None
-    """In a reply, or in what the agent was told. Case does not matter."""
+    """In a reply, in what the agent was told, or in a note, such as the tests' output."""
     skip: int = 0
     """The matches in `last_step` that an earlier page had."""
 
 
 def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
     """A page, or what was found in a moment. `next` holds the changes to the query that go on from there."""
-    steps = [
-        s
-        for s in run.traced_steps()
-        if query.first_step <= s and (query.last_step is None or s <= query.last_step)
-    ]
+    traces = run.traces(query.rollback)
+    steps = [s for s in traces if query.first_step <= s and (query.last_step is None or s <= query.last_step)]
     page: dict[str, Any] = {"episodes": [], "endings": set(), "roles": set(), "unreadable": [], "next": None}
     deadline, episodes = time.monotonic() + _SECONDS, page["episodes"]
     for step in reversed(steps):
@@ -50,7 +57,7 @@ def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
             page["next"] = {"last_step": step, "skip": 0}
             break
         try:
-            table = StepTable(run.trace_file(step))
+            table = StepTable(traces[step].path, with_notes=bool(query.text))
             matches = table.matching(query)
         except (InputError, OSError, pa.ArrowException):
             page["unreadable"].append(step)
@@ -58,7 +65,7 @@ def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
         page["endings"].update(table.distinct("ending") - {"playout"})
         page["roles"].update(table.distinct("role"))
         taken = matches[skip : skip + PAGE - len(episodes)]
-        episodes += [{"step": step, **table.describe(index)} for index in taken]
+        episodes += [{"step": step, "rollback": query.rollback, **table.describe(index)} for index in taken]
         if skip + len(taken) < len(matches):
             page["next"] = {"last_step": step, "skip": skip + len(taken)}
             break
@@ -68,46 +75,54 @@ def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
 class StepTable:
     """The episodes of one trace file, as columns."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, with_notes: bool = False) -> None:
         with pq.ParquetFile(path) as file:
-            self._table = table = file.read(_COLUMNS, use_threads=False)
+            self._table = table = file.read(_COLUMNS + ["notes"] * with_notes, use_threads=False)
         if missing := set(_COLUMNS) - set(table.column_names):
             raise InputError(f"{path} has no column {min(missing)}.")
         parents = pc.index_in(table["parent"], table["id"]).fill_null(-1).to_numpy()
-        self._parents = np.where(
-            parents < np.arange(len(parents)), parents, -1
-        )  # so that no path is a circle
+        self._parents = np.where(parents < np.arange(len(parents)), parents, -1)  # so no path is a circle
         is_end = ~self._equals("ending", "playout")
         is_end[self._parents[self._parents >= 0]] = False
         self._ends = np.flatnonzero(is_end)
         self.returns = self._summed(table["reward"].to_numpy())
         """NaN where an episode is unscored."""
+        is_scored, is_solved = ~np.isnan(self.returns), _mask(table["success"])[self._ends]
+        self._results = {
+            "solved": is_solved,
+            "unsolved": is_scored & ~is_solved,
+            "failed": is_scored & _mask(table["error"].is_valid())[self._ends],
+            "unscored": ~is_scored,
+            "cut": self._anywhere(_mask(table["truncated"])),
+        }
 
     def matching(self, query: Query) -> NDArray[np.intp]:
-        kept = np.ones(len(self._ends), dtype=bool)
+        """Letter case never matters, and a return is within a bound if its shown, rounded figure is."""
+        kept = self._results[query.result].copy() if query.result else np.ones(len(self._ends), dtype=bool)
         if query.min_reward is not None:
-            kept &= self.returns >= query.min_reward - 1e-9
+            kept &= np.maximum(self.returns, _as_shown(self.returns)) >= query.min_reward - 1e-9
         if query.max_reward is not None:
-            kept &= self.returns <= query.max_reward + 1e-9
+            kept &= np.minimum(self.returns, _as_shown(self.returns)) <= query.max_reward + 1e-9
         if query.ending:
             kept &= self._equals("ending", query.ending)[self._ends]
         if query.role:
-            kept &= self._summed(self._equals("role", query.role)) > 0
+            kept &= self._anywhere(self._equals("role", query.role))
         if query.text:
-            in_json = json.dumps(query.text, ensure_ascii=False)[1:-1]
-            kept &= self._summed(self._contains("text", query.text) | self._contains("messages", in_json)) > 0
+            in_json = self._says("messages", query.text, texts_of)
+            in_json |= self._says("notes", query.text, searched_texts)
+            kept &= self._anywhere(self._contains("text", query.text) | in_json)
         return np.flatnonzero(kept)
 
     def describe(self, index: int) -> dict[str, Any]:
         path = list(self._path(self._ends[index]))
         (last,) = self._table.slice(path[0], 1).to_pylist()
-        said = " · ".join(self._table["text"][row].as_py()[:_PREVIEW].strip() for row in path[:-30:-1])
-        told = json.loads(self._table["messages"][path[-1]].as_py()) or [{}]
+        said = " · ".join(label_of(self._table["text"][row].as_py())[:_PREVIEW] for row in path[:-30:-1])
+        told = json.loads(self._table["messages"][path[-1]].as_py())[-1:]
         return {name: last[name] for name in ("id", "group", "ending", "success")} | {
             "reward": None if np.isnan(self.returns[index]) else float(self.returns[index]),
-            "failed": last["error"] is not None and not np.isnan(self.returns[index]),
+            **{name: bool(self._results[name][index]) for name in ("failed", "cut")},
             "turns": len(path),
-            "prompt": str(told[-1].get("content", ""))[:_PREVIEW],
+            "prompt": " ".join(texts_of(told)).strip()[:_PREVIEW],
             "preview": said[:_PREVIEW],
         }
 
@@ -128,10 +143,35 @@ class StepTable:
             episodes, rows = episodes[goes_on], self._parents[rows][goes_on]
         return totals
 
-    def _equals(self, column: str, value: str) -> NDArray[np.bool_]:
-        return np.array(pc.equal(self._table[column], value).fill_null(False), dtype=bool)
+    def _anywhere(self, holds: Mask) -> Mask:
+        return self._summed(holds) > 0
 
-    def _contains(self, column: str, text: str) -> NDArray[np.bool_]:
-        return np.array(
-            pc.match_substring(self._table[column], text, ignore_case=True).fill_null(False), dtype=bool
-        )
+    def _equals(self, column: str, value: str) -> Mask:
+        return _mask(pc.equal(pc.utf8_lower(self._table[column]), value.strip().lower()))
+
+    def _contains(self, column: str, text: str) -> Mask:
+        return _mask(pc.match_substring(self._table[column], text, ignore_case=True))
+
+    def _says(self, column: str, text: str, texts: Callable[[Any], Iterable[str]]) -> Mask:
+        """For a column of JSON, whose keys do not count. Only the rows that may hold the text are parsed."""
+        if column not in self._table.column_names:  # the first traces had no notes
+            return np.zeros(len(self._table), dtype=bool)
+        found = self._contains(column, json.dumps(text, ensure_ascii=False)[1:-1])
+        if not text.isascii():
+            found |= self._contains(column, "\\u")
+        known: dict[str, bool] = {}
+        for row in np.flatnonzero(found):
+            if (stored := self._table[column][row].as_py()) not in known:
+                known[stored] = any(text.lower() in one.lower() for one in texts(json.loads(stored)))
+            found[row] = known[stored]
+        return found
+
+
+def _mask(column: Any) -> Mask:
+    return np.array(column.fill_null(False), dtype=bool)
+
+
+def _as_shown(returns: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rounded as the page's `number` does it."""
+    rounding = {digits: Context(digits, ROUND_HALF_UP).create_decimal_from_float for digits in (3, 7)}
+    return np.array([float(rounding[3 if abs(one) < 1000 else 7](one)) for one in returns.tolist()])

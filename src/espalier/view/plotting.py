@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from espalier.base.errors import InputError
 from espalier.base.keys import identity
 from espalier.data import read_rows
-from espalier.rundir.directory import RunDirectory
+from espalier.view.runs import one_run
 
 CURVES = {
     "reward": "Reward",
@@ -23,10 +24,14 @@ CURVES = {
     "grad_norm": "Gradient norm",
     "completed": "Share of episodes completed",
 }
-_HEAT = "env/coherence/"
+_FAMILY = re.compile(r"env/(.+)/([^/]+)")
+"""Metrics that share a name but for its end. If they are shares, they make a heatmap."""
+_STAGE, _ROLLBACK = "stage", "rollback"
+_KEPT, _UNDONE = "#1f5f8b", "#b3261e"
 _WINDOW = 5
 _PICTURES = (".png", ".svg", ".pdf")
 Series = NDArray[np.float64]
+Names = NDArray[np.str_]
 
 
 def plot(source: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> dict[str, int]:
@@ -39,24 +44,24 @@ def plot(source: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> dict
     target, is_run = Path(out).expanduser(), not Path(source).is_file()
     if target.suffix not in _PICTURES:
         raise InputError(f"--out {target} is not a picture. End its name with .png, .svg or .pdf.")
-    columns, beside = _columns(source, is_run), target.with_suffix(".csv")
-    figures = _as_csv(columns)
+    (columns, stages), beside = _columns(source, is_run), target.with_suffix(".csv")
+    figures = _as_csv(columns, stages)
     if is_run and beside.is_file() and beside.read_bytes() != figures and not _is_ours(beside):
         raise InputError(f"The figures would replace {beside}. Choose another --out.")
-    heat = {name.removeprefix(_HEAT): values for name, values in columns.items() if name.startswith(_HEAT)}
-    curves, clipped = [name for name in CURVES if name in columns], {}
-    count = len(curves) + bool(heat)
+    curves, families, clipped = [name for name in CURVES if name in columns], _families(columns), {}
+    count, steps = len(curves) + len(families), columns["step"]
+    rollbacks = np.nan_to_num(columns.get(_ROLLBACK, np.zeros(len(steps))))
     down, across = math.ceil(count / 2), min(2, count)
     figure = Figure(figsize=(5.5 * across, 2.8 * down), layout="constrained")
-    for number, name in enumerate(curves, 1):
+    for number, name in enumerate([*curves, *families], 1):
         axes = figure.add_subplot(down, across, number)
-        clipped[name] = _draw_curve(axes, name, columns["step"], columns[name])
-    if heat:
-        axes = figure.add_subplot(down, across, count)
-        figure.colorbar(
-            axes.pcolormesh(columns["step"], list(heat), np.array([*heat.values()]), vmin=0, vmax=1)
-        )
-        axes.set(title="Agreement of plan, orders and situation", xlabel="Step")
+        if number <= len(curves):
+            clipped[name] = _draw_curve(axes, name, steps, columns[name], stages, rollbacks)
+        else:
+            shares = np.array([*families[name].values()])[:, rollbacks == 0]
+            figure.colorbar(axes.pcolormesh(steps[rollbacks == 0], [*families[name]], shares, vmin=0, vmax=1))
+            axes.set(title=name.capitalize(), xlabel="Step")
+        _mark_stages(axes, steps, stages)
     try:
         figure.savefig(target, dpi=110, metadata={"Creator": _mark(figures)} if is_run else None)
         if is_run:
@@ -66,9 +71,10 @@ def plot(source: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> dict
     return clipped
 
 
-def _as_csv(columns: Mapping[str, Series]) -> bytes:
-    rows = ([v if math.isfinite(v) else "" for v in row] for row in zip(*columns.values(), strict=True))
-    csv.writer(text := io.StringIO()).writerows([list(columns), *rows])
+def _as_csv(columns: Mapping[str, Series], stages: Names) -> bytes:
+    named = {name: [v if math.isfinite(v) else "" for v in values] for name, values in columns.items()}
+    named |= {_STAGE: list(stages)} if any(stages) else {}
+    csv.writer(text := io.StringIO()).writerows([list(named), *zip(*named.values(), strict=True)])
     return text.getvalue().encode()
 
 
@@ -95,38 +101,77 @@ def centred_mean(values: Series) -> Series:
     return np.array([values[max(0, i - half) : i + half + 1].mean() for i in range(len(values))])
 
 
-def _draw_curve(axes: Any, name: str, steps: Series, values: Series) -> int:
+def _draw_curve(axes: Any, name: str, steps: Series, values: Series, stages: Names, rollbacks: Series) -> int:
+    """Each stage is clipped and smoothed by itself. What was rolled back is drawn as it was."""
     known = np.isfinite(values) & ((values > 0) | (name != "grad_norm"))
-    shown, clipped = winsorised(values[known]) if known.any() else (values[known], 0)
-    axes.plot(steps[known], shown, color="#1f5f8b", alpha=0.25, linewidth=1)
-    axes.plot(steps[known], centred_mean(shown), color="#1f5f8b")
-    axes.set(title=f"{CURVES[name]} ({clipped} of {len(shown)} points clipped)", xlabel="Step")
+    kept, clipped = known & (rollbacks == 0), 0
+    for own in (kept & (stages == stage) for stage in dict.fromkeys(stages[kept])):
+        shown, moved = winsorised(values[own])
+        axes.plot(steps[own], shown, color=_KEPT, alpha=0.25, linewidth=1)
+        axes.plot(steps[own], centred_mean(shown), color=_KEPT, marker="." if len(shown) == 1 else "")
+        clipped += moved
+    for place, own in enumerate(known & (rollbacks == n) for n in np.unique(rollbacks[known & ~kept])):
+        label = None if place else "rolled back"
+        axes.plot(steps[own], values[own], "--x", color=_UNDONE, markevery=[-1], label=label)
+        axes.legend(frameon=False)
+    axes.set(title=f"{CURVES[name]} ({clipped} of {kept.sum()} points clipped)", xlabel="Step")
     axes.set_yscale("log" if name == "grad_norm" and known.any() else "linear")
     axes.spines[["top", "right"]].set_visible(False)
     return clipped
 
 
-def _columns(source: str | os.PathLike[str], is_run: bool) -> dict[str, Series]:
+def _mark_stages(axes: Any, steps: Series, stages: Names) -> None:
+    axes.locator_params(axis="x", integer=True)
+    for stage in filter(None, dict.fromkeys(stages)):
+        axes.axvline(start := steps[stages == stage].min() - 0.5, color="grey", linewidth=0.8, linestyle=":")
+        place = {"transform": axes.get_xaxis_transform(), "va": "top"}
+        axes.text(start, 0.99, f" {stage}", color="dimgrey", parse_math=False, **place)
+
+
+def _families(columns: Mapping[str, Series]) -> dict[str, dict[str, Series]]:
+    found: dict[str, dict[str, Series]] = {}
+    for name, values in columns.items():
+        if member := _FAMILY.fullmatch(name):
+            found.setdefault(member[1], {})[member[2]] = values
+    return {
+        name: own for name, own in found.items() if not any(((v < 0) | (v > 1)).any() for v in own.values())
+    }
+
+
+def _timeline(source: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    rows, count = list[dict[str, Any]](), 0
+    for stage in one_run(source).stages():
+        numbered = [
+            {**row, _ROLLBACK: n} for n, one in enumerate(stage.rollbacks, count + 1) for row in one.rows
+        ]
+        rows += [
+            {**r, "step": stage.offset + r["step"], _STAGE: stage.name} for r in (*stage.rows, *numbered)
+        ]
+        count += len(stage.rollbacks)
+    return rows
+
+
+def _columns(source: str | os.PathLike[str], is_run: bool) -> tuple[dict[str, Series], Names]:
+    """With the stage of each row."""
     rows: Sequence[Mapping[str, Any]]
     if is_run:
-        RunDirectory(source).summary()
-        rows = RunDirectory(source).metrics()
+        rows = _timeline(source)
         places = [f"{source}, step {row['step']}" for row in rows]
     else:
         read = read_rows(os.fspath(source))
         rows, places = [row.values for row in read], [row.place for row in read]
-    names = [
-        n
-        for n in dict.fromkeys(name for row in rows for name in row)
-        if n in ("step", *CURVES) or n.startswith(_HEAT)
-    ]
-    if "step" not in names or len(names) < 2:
-        raise InputError(f"{source} has nothing to draw. It needs steps, with one of: {', '.join(CURVES)}.")
+    every = dict.fromkeys(name for row in rows for name in row)
     columns = {
         name: np.array([_number(row, name, place) for row, place in zip(rows, places, strict=True)])
-        for name in names
+        for name in every
+        if name in ("step", _ROLLBACK, *CURVES) or _FAMILY.fullmatch(name)
     }
-    return {name: values for name, values in columns.items() if name in CURVES or np.isfinite(values).any()}
+    columns = {
+        name: values for name, values in columns.items() if name in CURVES or np.isfinite(values).any()
+    }
+    if "step" not in columns or not (columns.keys() & CURVES or _families(columns)):
+        raise InputError(f"{source} has nothing to draw. It needs steps, with one of: {', '.join(CURVES)}.")
+    return columns, np.array([str(row.get(_STAGE) or "") for row in rows])
 
 
 def _number(row: Mapping[str, Any], name: str, place: str) -> float:

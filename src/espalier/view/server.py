@@ -10,12 +10,12 @@ import fastapi
 from pydantic import Field
 from starlette.responses import HTMLResponse, Response
 
-from espalier.base.errors import InputError
 from espalier.base.settings import Settings
 from espalier.serve.hosting import AccessControl, choose_token, explain_errors, listen, run_server
 from espalier.view.document import as_json, document
 from espalier.view.episodes import Query, find_episodes
-from espalier.view.runs import ViewedRun, find_runs
+from espalier.view.runs import Runs
+from espalier.view.stage import Trace
 from espalier.view.trees import describe, stored_tree
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class ForkOrder(Settings):
     step: int
     decision: str
     checkpoint: int
+    """A step of the decision's own stage."""
     reply: Annotated[str, Field(max_length=100_000)] | None = None
     count: int = 1
     seed: int = 0
@@ -45,31 +46,26 @@ class Forks:
         self._thread = ThreadPoolExecutor(1)
         self._loaded: dict[object, Forker] = {}
 
-    def play(self, run: ViewedRun, order: ForkOrder) -> list[dict[str, Any]]:
-        return self._thread.submit(self._play, run, order).result()
+    def play(self, trace: Trace, order: ForkOrder) -> list[dict[str, Any]]:
+        return self._thread.submit(self._play, trace, order).result()
 
-    def _play(self, run: ViewedRun, order: ForkOrder) -> list[dict[str, Any]]:
+    def _play(self, trace: Trace, order: ForkOrder) -> list[dict[str, Any]]:
         from espalier.workers.stored_forks import Forker
 
-        run.trace_file(order.step)
-        folder = run.directory.checkpoints.path(order.checkpoint)
-        key = folder, folder.stat().st_mtime_ns if run.holds(folder) else None  # a rollback writes it anew
+        stage = trace.stage
+        folder = stage.directory.checkpoints.path(order.checkpoint)
+        key = folder, folder.stat().st_mtime_ns if stage.holds(folder) else None  # a rollback writes it anew
         if key not in self._loaded:
             while self._loaded:
                 self._loaded.popitem()[1].close()
-            self._loaded[key] = Forker(run.directory, order.checkpoint)
-        tree = self._loaded[key].fork(order.step, order.decision, order.reply, order.count, order.seed)
-        return describe(run, tree, {})
+            self._loaded[key] = Forker(stage.directory, order.checkpoint)
+        tree = self._loaded[key].fork(trace.step, order.decision, order.reply, order.count, order.seed)
+        return describe(stage, tree, {})
 
 
-def viewer_app(runs: Sequence[ViewedRun]) -> fastapi.FastAPI:
+def viewer_app(runs: Runs) -> fastapi.FastAPI:
     app, forks, page = fastapi.FastAPI(openapi_url=None), Forks(), document()
     explain_errors(app)
-
-    def run_of(number: int) -> ViewedRun:
-        if not 0 <= number < len(runs):
-            raise InputError(f"There is no run {number}.")
-        return runs[number]
 
     def answer(value: Any) -> Response:
         return Response(as_json(value), media_type="application/json", headers=_HEADERS)
@@ -80,23 +76,25 @@ def viewer_app(runs: Sequence[ViewedRun]) -> fastapi.FastAPI:
 
     @app.get("/api/runs")
     def stamps() -> Response:
-        return answer([{"name": run.name, "stamp": run.stamp()} for run in runs])
+        return answer([{"name": run.name, "stamp": run.stamp()} for run in runs.renewed()])
 
     @app.get("/api/runs/{number}")
     def overview(number: int) -> Response:
-        return answer(run_of(number).overview())
+        return answer(runs[number].overview())
 
     @app.get("/api/runs/{number}/episodes")
     def episodes(number: int, query: Annotated[Query, fastapi.Query()]) -> Response:
-        return answer(find_episodes(run_of(number), query))
+        return answer(find_episodes(runs[number], query))
 
     @app.get("/api/runs/{number}/trees/{step}/{group}")
-    def tree(number: int, step: int, group: Annotated[int, fastapi.Path(ge=0, lt=2**31)]) -> Response:
-        return answer(stored_tree(run_of(number), step, group))
+    def tree(
+        number: int, step: int, group: Annotated[int, fastapi.Path(ge=0, lt=2**31)], rollback: int = 0
+    ) -> Response:
+        return answer(stored_tree(runs[number].trace(step, rollback), group))
 
     @app.post("/api/runs/{number}/fork")
     def fork(number: int, order: ForkOrder) -> Response:
-        return answer(forks.play(run_of(number), order))
+        return answer(forks.play(runs[number].trace(order.step), order))
 
     return app
 
@@ -112,7 +110,7 @@ def view_runs(
 
     A fork runs the run's code, so it always needs a token. If none is given, the printed address has one.
     """
-    found = find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
+    found = Runs([runs] if isinstance(runs, str | os.PathLike) else runs)
     given, own = choose_token(host, token), secrets.token_urlsafe(24)
     app = AccessControl(viewer_app(found), given or own)
     with listen(host, port) as listener:

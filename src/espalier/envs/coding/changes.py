@@ -13,6 +13,8 @@ _MOST_LINES = 10_000
 """Of a file. Comparing takes time that can grow with their square."""
 _MOST_UNPACKED = 2**26
 _MOST_SHOWN = 2**17
+_UNREAD = "/"
+"""Stands for the files of an archive that was too large to read to its end."""
 
 
 def diff_of(work: Mapping[str, Any], originals: IO[bytes], existed: Collection[str] | None) -> str:
@@ -22,8 +24,8 @@ def diff_of(work: Mapping[str, Any], originals: IO[bytes], existed: Collection[s
     """
     changed = dict(_texts(io.BytesIO(base64.b64decode(work["work"]))))
     before = dict(_texts(originals, names := {*changed, *work["removed"]}, most=2**40))
-    shown = ""
-    for name in sorted(names):
+    shown = "[It wrote too much to read, so files may be missing here.]\n" * (_UNREAD in names)
+    for name in sorted(names - {_UNREAD}):
         old, new = before.get(name), changed.get(name)
         if len(shown) > _MOST_SHOWN:
             break
@@ -40,8 +42,8 @@ def diff_of(work: Mapping[str, Any], originals: IO[bytes], existed: Collection[s
     return shown if len(shown) <= _MOST_SHOWN else f"{shown[:_MOST_SHOWN]}\n[The rest is left out.]\n"
 
 
-def _compared(old: list[str], new: list[str], *names: str) -> str:
-    return "".join(map(_ended, difflib.unified_diff(old, new, *names)))
+def _compared(old: list[str], new: list[str], old_name: str, new_name: str) -> str:
+    return "".join(map(_ended, difflib.unified_diff(old, new, old_name, new_name)))
 
 
 def _ended(line: str) -> str:
@@ -58,6 +60,7 @@ def _texts(
             if not member.isdir() and (names is None or member.name in names):
                 yield member.name, _lines(archive, member)
             if member.offset_data + member.size > most:
+                yield from [(_UNREAD, None)] * (names is None)
                 return
 
 

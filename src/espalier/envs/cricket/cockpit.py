@@ -11,7 +11,7 @@ from espalier.chat.tool_calls import ToolCall
 from espalier.envs.cricket import replies, views
 from espalier.envs.cricket.captains import CAPTAINS
 from espalier.envs.cricket.env import Cricket
-from espalier.envs.cricket.game import TOOLS, Game
+from espalier.envs.cricket.game import IDLE_TURNS, TOOLS, Game
 from espalier.envs.cricket.settings import CricketSettings
 from espalier.envs.protocol import Problem
 
@@ -63,7 +63,7 @@ def _replay(settings: CricketSettings, line: Line) -> dict[str, Any]:
 
     def make(move: Move) -> None:
         moves.append(move)
-        turns.append(_turn(game, move))
+        turns.append({"place": _place(game)} | _turn(game, move))
 
     for move in line.moves:
         if not game.is_over:
@@ -92,8 +92,16 @@ def _replay(settings: CricketSettings, line: Line) -> dict[str, Any]:
             "opponent": settings.opponent,
         },
         "tools": [TOOLS[name].schema["function"] for name in game.legal()],
+        "plans_left": IDLE_TURNS - 1 - game.idle,
         "captains": list(CAPTAINS),
     }
+
+
+def _place(game: Game) -> str:
+    """Of the next ball."""
+    if not (innings := game.match.innings):
+        return "the toss"
+    return f"{innings[-1].balls // 6}.{innings[-1].balls % 6 + 1} of innings {len(innings)}"
 
 
 def _turn(game: Game, move: Move) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class Game:
         self.match, self.plans, self.tally = Match(rules, seed), Plans(), Tally()
         self._opponent, self.per_over = opponent, per_over
         self.tools = TOOLS if may_plan else _PLAYING
-        self._idle = 0
+        self.idle = 0
+        """The turns since the last one that played."""
         self.told: list[str] = []
         self.error: str | None = None
         self.played: list[Ball] = []
@@ -65,9 +66,9 @@ class Game:
                 self.told += ["Calls after the one that plays were not made."] * (number < len(calls))
                 return
             self.told.append(result)
-        self._idle += 1
-        self.tally.invalid += self.error is not None or self._idle == IDLE_TURNS
-        if self._idle == IDLE_TURNS:
+        self.idle += 1
+        self.tally.invalid += self.error is not None or self.idle == IDLE_TURNS
+        if self.idle == IDLE_TURNS:
             self.error = (
                 f"{self.error or ''} After {IDLE_TURNS} turns without play, a default was played.".strip()
             )
@@ -103,7 +104,7 @@ class Game:
 
     def snapshot(self) -> dict[str, Any]:
         """Plain JSON values. The opponent keeps no state but its orders, and no draw depends on another."""
-        own = {"idle": self._idle, "told": self.told, "error": self.error, "stopped": self.stopped}
+        own = {"idle": self.idle, "told": self.told, "error": self.error, "stopped": self.stopped}
         kept = {
             "plans": vars(self.plans),
             "tally": vars(self.tally),
@@ -118,7 +119,7 @@ class Game:
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.match = Match.restore(self.match.rules, snapshot["match"])
         self.plans, self.tally = Plans(**_copied(snapshot["plans"])), Tally(**_copied(snapshot["tally"]))
-        self._idle, self.told, self.error, self.stopped = (
+        self.idle, self.told, self.error, self.stopped = (
             snapshot[k] for k in ("idle", "told", "error", "stopped")
         )
         self.played = [Ball(*ball) for ball in snapshot["played"]]
@@ -128,7 +129,7 @@ class Game:
         return _QUITTING | {"validity": self.tally.validity}
 
     def _play(self, move: Toss | Orders) -> None:
-        match, self._idle = self.match, 0
+        match, self.idle = self.match, 0
         if isinstance(move, Toss):
             won = match.toss(move.call, move.bats, self._opponent.bats_first(match, 1))
             self.told.append(f"You {'won' if won else 'lost'} the toss.")

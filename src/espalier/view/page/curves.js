@@ -1,64 +1,61 @@
-// A chart for each chosen metric, with a line for each run that is shown.
+// Which metrics get a chart, and the lines of each: one for each stage of a run, and one for each rollback.
 
 const TITLES = {
   reward: "Reward",
+  success: "Share solved",
   "eval/score": "Validation score",
   "eval/loss": "Held-out loss",
+  loss: "Training loss",
   accuracy: "Accuracy",
   regret: "Regret",
+  kl_to_teacher: "KL to the teacher",
   entropy: "Entropy",
   group_std: "Spread of a group's rewards",
   grad_norm: "Gradient norm",
   kl_to_previous: "KL to the previous step",
 };
-const charted = new Set(Object.keys(TITLES));
-const hiddenRuns = new Set();
 const BOX = { width: 420, height: 190, left: 48, right: 410, top: 12, bottom: 168 };
+const curveChoices = new Map();  // by metric, whether it was added or removed
+
+// Unless the reader chose otherwise: the usual ones, those of a mix's parts, and any that a guard named.
+function isCharted(name, stages) {
+  if (curveChoices.has(name)) return curveChoices.get(name);
+  if (name === "loss") return stages.some((stage) => stage.metrics.loss && !stage.metrics.reward);
+  return name in TITLES || /^parts\/[^/]+\/(reward|eval\/score)$/.test(name)
+    || stages.some((stage) => stage.events.some((event) => event.message.includes(`: ${name} was `)));
+}
+
+function chooseCurve(name, isShown) {
+  curveChoices.set(name, isShown);
+  drawCurves();
+}
 
 function drawCurves() {
-  const shown = runs.filter((run) => !hiddenRuns.has(run.name));
-  const names = new Set(shown.flatMap((run) => Object.keys(run.metrics)).filter((name) => name !== "step"));
-  for (const name of names) if (/^parts\/[^/]+\/(reward|eval\/score)$/.test(name)) charted.add(name);
-  const charts = [...charted].filter((name) => names.has(name)).map((name) => chart(name, shown));
-  put(byId("charts"), charts.length ? charts : html("p", { class: "quiet" }, "No step has finished yet."));
-  const others = [...names].filter((name) => !charted.has(name)).sort();
+  const shown = tickedRuns(), stages = shown.flatMap((run) => run.stages);
+  const logged = new Set(stages.flatMap((stage) => [stage, ...stage.rollbacks]).flatMap((one) => Object.keys(one.metrics)));
+  const names = [...new Set([...Object.keys(TITLES), ...[...logged].sort()])].filter((name) => logged.has(name) && name !== "step");
+  const charted = names.filter((name) => isCharted(name, stages)), others = names.filter((name) => !charted.includes(name)).sort();
+  const charts = charted.map((name) => [name, shown.flatMap((run) => linesOf(run, name))]).filter(([, lines]) => lines.length);
+  const none = !shown.length ? "Tick a run to see its curves." : names.length ? "Add a curve below." : "No step has finished yet.";
+  put(byId("charts"), charts.length ? charts.map(([name, lines]) => chart(name, lines)) : html("p", { class: "quiet" }, none));
   if (document.activeElement !== byId("add-chart")) {
     put(byId("add-chart"), html("option", { value: "" }, "Add a curve…"), others.map((name) => html("option", {}, name)));
   }
   byId("add-chart").hidden = !others.length;
-  put(byId("events"), shown.map((run) => run.events.map((event) =>
-    html("li", {}, swatch(colourOf(run)), html("b", {}, `Step ${event.step}, ${event.kind}: `), event.message))));
 }
 
-function chart(name, shown) {
-  const lines = shown.map((run) => ({ run, points: pointsOf(run, name) })).filter((line) => line.points.length);
-  const points = lines.flatMap((line) => line.points);
-  const lastStep = Math.max(1, ...shown.flatMap((run) => [run.metrics.step.at(-1) ?? 0, ...run.events.map((event) => event.step)]));
-  const levels = ticks(
-    points.reduce((least, point) => Math.min(least, point.low ?? point.value), Infinity),
-    points.reduce((most, point) => Math.max(most, point.high ?? point.value), -Infinity));
-  const x = (step) => BOX.left + ((BOX.right - BOX.left) * step) / lastStep;
-  const y = (value) => BOX.bottom - ((BOX.bottom - BOX.top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
-  const readout = html("span");
-  const stepAt = (event) => {
-    const frame = picture.getBoundingClientRect();
-    return ((((event.clientX - frame.left) * BOX.width) / frame.width - BOX.left) / (BOX.right - BOX.left)) * lastStep;
-  };
-  const read = (event) => {
-    const near = lines.map((line) => nearest(line.points, stepAt(event)));
-    put(readout, near.map((point, n) => [n ? " " : `Step ${point.step}: `, swatch(colourOf(lines[n].run)), number(point.value)]));
-  };
-  const picture = svg("svg", { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", "aria-label": name, onpointermove: read, onpointerleave: () => put(readout) },
-    levels.map((level) => [
-      svg("line", { x1: BOX.left, x2: BOX.right, y1: y(level), y2: y(level), stroke: "#e8ece9" }),
-      svg("text", { x: BOX.left - 6, y: y(level) + 4, "text-anchor": "end" }, number(level))]),
-    ticks(0, lastStep).filter((step) => Number.isInteger(step) && step <= lastStep).map((step) =>
-      svg("text", { x: x(step), y: BOX.height - 6, "text-anchor": "middle" }, step || "step 0")),
-    lines.map(({ run, points }) => curve(points, colourOf(run), x, y)),
-    shown.map((run) => run.events.map((event) => svg("path", {
-      class: "event", d: `M${x(event.step)},${BOX.bottom}V${BOX.top}l-5,-9h10l-5,9`, stroke: "#a3311b", fill: colourOf(run), "stroke-dasharray": "3 2",
-    }, svg("title", {}, `${run.name}, step ${event.step}: ${event.message}`)))));
-  return html("figure", {}, html("figcaption", { title: name }, TITLES[name] ?? name, readout), picture);
+function linesOf(run, name) {
+  const isLoss = (stage) => (stage.scores.before ?? stage.scores.after)?.measure === "loss";  // it has its own chart
+  return run.stages.filter((stage) => name !== "eval/score" || !isLoss(stage)).flatMap((stage) => {
+    const kept = pointsOf(stage, name);
+    const undone = stage.rollbacks.map((rollback, n) => {
+      const first = rollback.metrics.step[0];
+      // It grew from steps that a later rollback may have undone too.
+      const before = [...stage.rollbacks.slice(n + 1).filter((later) => later.metrics.step[0] < first), stage][0];
+      return { run, stage, rollback, points: pointsOf(rollback, name), from: pointsOf(before, name).findLast((point) => point.step < first) };
+    });
+    return [{ run, stage, points: kept }, ...undone];
+  }).filter((line) => line.points.length);
 }
 
 function pointsOf({ metrics }, name) {
@@ -68,32 +65,6 @@ function pointsOf({ metrics }, name) {
     .filter((point) => typeof point.value === "number");
 }
 
-// A long curve is drawn faintly, under its moving mean.
-function curve(points, colour, x, y) {
-  const line = (values, opacity) => svg("polyline", {
-    points: values.map((value, n) => `${x(points[n].step).toFixed(1)},${y(value).toFixed(1)}`).join(" "),
-    fill: "none", stroke: colour, "stroke-width": 1.8, "stroke-linejoin": "round", opacity,
-  });
-  const values = points.map((point) => point.value);
-  const half = Math.floor(points.length / 40);
-  if (half) {
-    const mean = (window) => window.reduce((sum, value) => sum + value) / window.length;
-    return [line(values, 0.22), line(values.map((_, n) => mean(values.slice(Math.max(0, n - half), n + half + 1))), 1)];
-  }
-  return [line(values, 1), ...points.map((point) => svg("g", { fill: colour, stroke: colour },
-    svg("circle", { cx: x(point.step), cy: y(point.value), r: 2 }),
-    isKnown(point.low) && svg("path", { d: `M${x(point.step)},${y(point.low)}V${y(point.high)}` })))];
-}
-
 function nearest(points, step) {
   return points.reduce((best, point) => (Math.abs(point.step - step) < Math.abs(best.step - step) ? point : best));
-}
-
-// Round numbers that enclose a range.
-function ticks(low, high) {
-  if (high - low < 1e-9 * Math.abs(high) || high === low) [low, high] = [low - Math.abs(low) / 2, high + (Math.abs(high) / 2 || 1)];
-  const power = 10 ** Math.floor(Math.log10((high - low) / 5));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= (high - low) / 5 - 1e-12 * power);
-  const first = Math.floor(low / gap);
-  return Array.from({ length: Math.ceil(high / gap) - first + 1 }, (_, n) => (first + n) * gap);
 }

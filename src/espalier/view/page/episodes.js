@@ -3,13 +3,35 @@
 const PAGE = 50;
 let search = null;
 
+const rollbacksOf = (run) => run.stages.flatMap((stage) => stage.rollbacks);
+
 function startSearch() {
-  const filters = Object.fromEntries([...new FormData(byId("filters"))].filter(([, value]) => value !== ""));
-  search = { run: place().run, filters, next: {}, count: 0, unreadable: [], endings: new Set(), roles: new Set() };
+  const { run, rollback } = place();
+  const filters = Object.fromEntries([...new FormData(byId("filters")), ["rollback", rollback ?? 0]].filter(([, value]) => value !== ""));
+  const seen = { traced: runs[run].traced, rollbacks: rollbacksOf(runs[run]).length };
+  search = { run, rollback, filters, seen, next: {}, count: 0, unreadable: [], endings: new Set(), roles: new Set() };
   put(byId("found"));
+  drawNews();
   if (!REPORT) return findMore(search);
-  put(byId("found"), REPORT.episodes.map(episodeRow));
-  put(byId("more"), REPORT.episodes.length ? "The best and the worst episode of the last, middle and first step." : "This run has no traces.");
+  const samples = REPORT.episodes.filter((one) => one.rollback === Number(rollback ?? 0));
+  put(byId("found"), samples.map(episodeRow));
+  put(byId("more"), samples.length ? "The best and the worst episode of a few steps, newest first." : "This run has no traces.");
+}
+
+// What a live run has done since the search began.
+function drawNews() {
+  if (!search) return;
+  const run = runs[search.run], undone = rollbacksOf(run).filter((one) => one.traced.length);
+  const newer = run.traced.filter((step) => step > (search.seen.traced.at(-1) ?? 0)).length;
+  const news = rollbacksOf(run).length > search.seen.rollbacks ? "The run has rolled back." : newer ? `The run has ${counted(newer, "newer step")}.` : "";
+  byId("news").hidden = !news || Boolean(search.rollback);
+  put(byId("news"), news, " ", html("button", { onclick: startSearch }, "Show"));
+  if (document.activeElement !== byId("attempt")) {
+    put(byId("attempt"), html("option", { value: "" }, "The steps that count"), undone.map(({ number, traced }) =>
+      html("option", { value: number }, `Undone by rollback ${number} (to step ${traced.at(-1)})`)));
+  }
+  byId("attempt").value = search.rollback ?? "";
+  byId("attempt").hidden = !undone.length;
 }
 
 async function findMore(own) {
@@ -36,10 +58,14 @@ async function findMore(own) {
   }
 }
 
-function episodeRow({ step, group, id, reward, ending, success, failed, turns, prompt, preview }) {
-  const href = link({ tab: "episodes", step, group, end: id, decision: null });
+// An ending that says nothing beyond "it ended" is left out.
+const endingWords = (ending, isCut) => [!["done", "agent_completed"].includes(ending) && (ending ?? "unfinished"), isCut && "cut off"].filter(Boolean);
+
+function episodeRow({ step, rollback, group, id, reward, ending, success, failed, cut, turns, prompt, preview }) {
+  const href = link({ tab: "episodes", rollback: rollback || null, step, group, end: id, decision: null });
+  const { name } = stageAt(runs[search.run], step);
   return html("a", { class: "episode", href, "data-episode": `${step}:${id}` },
-    html("span", { class: "quiet" }, `Step ${step}, ${counted(turns, "turn")}, ${ending ?? "unfinished"}`),
+    html("span", { class: "quiet" }, [`Step ${step}${name && ` (${name})`}`, counted(turns, "turn"), ...endingWords(ending, cut)].join(", ")),
     html("b", { class: failed ? "error" : null }, failed ? "failed, " : success ? "✓ " : "", isKnown(reward) ? number(reward) : "unscored"),
     html("small", {}, prompt),
     html("code", {}, preview || "(no reply)"));

@@ -1,42 +1,55 @@
-// Shows what the address names, and follows runs that are still training.
+// Shows what the address names, and follows runs as they train, appear and go.
 
 const POLL_MILLISECONDS = 2000;
 
 function show() {
-  const { tab, run } = place();
+  const { tab, run, rollback } = place();
   for (const anchor of byId("tabs").children) {
     anchor.href = link({ tab: anchor.dataset.tab });
     anchor.setAttribute("aria-current", anchor.dataset.tab === tab);
     byId(anchor.dataset.tab).hidden = anchor.dataset.tab !== tab;
   }
-  byId("run").value = run;
-  byId("run").hidden = runs.length < 2 || tab !== "episodes";
+  drawRunChoice();
+  if (tab === "settings") drawSettings();
   if (tab !== "episodes") return;
-  if (search?.run !== run) startSearch();
+  if (search?.run !== run || search.rollback !== rollback) startSearch();
   markEpisode();
   openTree();
 }
 
+function drawRunChoice() {
+  const { tab, run: chosen } = place();
+  if (document.activeElement !== byId("run")) {
+    put(byId("run"), runs.map((run, n) => (run.stamp || n === chosen) && html("option", { value: n }, run.name)));
+  }
+  byId("run").value = chosen;
+  byId("run").hidden = runs.length < 2 || tab !== "episodes";
+}
+
 function drawOverview() {
-  document.title = `${runs.map((run) => run.name).join(", ")} · Espalier`;
-  put(byId("status"), runs.length > 1 ? counted(runs.length, "run") : `${runs[0].name}: ${statusText(runs[0])}`);
-  drawScores();
-  drawCurves();
-  drawSettings();
+  const present = presentRuns();
+  document.title = `${present.length > 3 ? counted(present.length, "run") : present.map((run) => run.name).join(", ")} · Espalier`;
+  put(byId("status"), present.length === 1 ? `${present[0].name}: ${statusText(present[0])}` : counted(present.length, "run"));
+  colourRuns();
+  keepingFocus(() => [drawScores, drawEvents, drawCurves, drawRunChoice, drawNews].forEach((draw) => draw()));
+  if (place().tab === "settings") drawSettings();
 }
 
 function notify(messages) {
-  put(byId("notice"), messages.map((text) => html("div", {}, text)));
+  if (messages.join("") !== byId("notice").textContent) put(byId("notice"), messages.map((text) => html("div", {}, text)));
   byId("notice").hidden = !messages.length;
 }
 
-const remarks = () => runs.flatMap((run) => [run.reason, ...run.warnings].filter(Boolean).map((text) => `${run.name}: ${text}`));
+function remarks() {
+  const own = (run) => (run.stamp ? [run.reason, run.stages.at(-1).note, ...run.warnings] : ["This run was deleted or moved away."]);
+  return runs.flatMap((run) => own(run).filter(Boolean).map((text) => `${run.name}: ${text}`));
+}
 
 async function refresh() {
   try {
     const stamps = await ask("");
-    const isFirst = !runs.length;
-    const fresh = await Promise.all(stamps.map(({ stamp }, n) => (runs[n]?.stamp === stamp ? runs[n] : ask(`/${n}`))));
+    const isFirst = !runs.length, isKept = ({ name, stamp }, n) => runs[n]?.stamp === stamp && runs[n].name === name;
+    const fresh = await Promise.all(stamps.map((one, n) => (isKept(one, n) ? runs[n] : ask(`/${n}`))));
     if (fresh.some((run, n) => run !== runs[n])) {
       runs.splice(0, runs.length, ...fresh);
       drawOverview();
@@ -50,17 +63,18 @@ async function refresh() {
 }
 
 function start() {
-  put(byId("run"), runs.map((run, n) => html("option", { value: n }, run.name)));
   byId("run").onchange = (event) => (location.hash = `tab=episodes&run=${event.target.value}`);
+  byId("attempt").onchange = ({ target: { value } }) => (location.hash = `tab=episodes&run=${place().run}${value && `&rollback=${value}`}`);
   byId("add-chart").onchange = (event) => {
-    charted.add(event.target.value);
     event.target.blur();
-    drawCurves();
+    chooseCurve(event.target.value, true);
   };
   byId("filters").onsubmit = (event) => {
     event.preventDefault();
     startSearch();
   };
+  byId("filters").elements.result.onchange = startSearch;
+  byId("setting-search").oninput = drawSettings;
   addEventListener("hashchange", show);
   show();
 }

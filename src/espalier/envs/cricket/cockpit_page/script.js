@@ -4,6 +4,7 @@ const $ = (id) => document.getElementById(id);
 let lines = [];
 let chosen = 0;
 let setup = {};
+let drafts = {};  // by tool, what is filled in and not yet sent
 let queue = Promise.resolve();
 
 // Children that are strings become text nodes, so no note or error is ever read as markup.
@@ -23,40 +24,49 @@ const overs = (balls) => `${Math.floor(balls / 6)}.${balls % 6}`;
 const score = (innings) => `${innings.runs}/${innings.wickets} (${overs(innings.balls)})`;
 const colour = (index) => COLOURS[index % COLOURS.length];
 
-// `plan` is called when its turn comes, so that quick clicks each build on the one before.
-function load(plan) {
-  queue = queue.then(async () => {
-    const { index, body, label } = plan();
-    try {
-      const response = await fetch("web/line" + location.search, {
-        method: "POST",
-        headers: { "Content-Type": "application/json" },
-        body: JSON.stringify({ ...setup, ...body }),
-      });
-      const answer = await response.json();
-      if (!response.ok) throw new Error(answer.error?.message ?? answer.detail?.[0]?.msg);
-      lines[index] = { ...answer, label: label ?? lines[index].label };
-      chosen = index;
-      draw();
-      $("fault").hidden = true;
-    } catch (error) {
-      $("fault").textContent = `That did not work: ${error.message}`;
-      $("fault").hidden = false;
-    }
+async function replay(body) {
+  const response = await fetch("web/line" + location.search, {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  });
+  const answer = await response.json();
+  if (!response.ok) throw new Error(answer.error?.message ?? answer.detail?.[0]?.msg);
+  return answer;
+}
+
+// Changes take turns, so that quick clicks each build on the one before. One that fails changes nothing.
+function change(work) {
+  queue = queue.then(work).then(() => {
+    draw();
+    $("fault").hidden = true;
+  }).catch((error) => {
+    $("fault").textContent = `That did not work: ${error.message}`;
+    $("fault").hidden = false;
   });
 }
 
-const play = (more, body = {}) =>
-  load(() => ({ index: chosen, body: { moves: [...lines[chosen].moves, ...more], ...body } }));
+const play = (more, body = {}) => change(async () => {
+  const line = lines[chosen];
+  Object.assign(line, await replay({ ...setup, moves: [...line.moves, ...more], ...body }));
+});
 
-function rewind(turn, isFork, place) {
-  const luck = isFork && $("fresh").checked ? [{ luck: 1e6 * lines.length + (setup.seed % 1e6) }] : [];
-  load(() => ({
-    index: isFork ? lines.length : chosen,
-    body: { moves: [...lines[chosen].moves.slice(0, turn), ...luck] },
-    label: isFork ? `Fork ${lines.length} at ${place}` : undefined,
-  }));
+// A fork knows the turn at which it left its line. A rewind past that turn moves it.
+function rewind(line, turn, isFork) {
+  const { place } = line.turns[turn];
+  change(async () => {
+    const luck = isFork && $("fresh").checked ? [{ luck: 1e6 * lines.length + (setup.seed % 1e6) }] : [];
+    const answer = await replay({ ...setup, moves: [...line.moves.slice(0, turn), ...luck] });
+    if (isFork) chosen = lines.push({ ...answer, fork: { turn, place } }) - 1;
+    else Object.assign(line, answer, turn < line.fork?.turn && { fork: { turn, place } });
+  });
 }
+
+// `match` is what `draw` stores, from which the server can replay every line.
+const openMatch = (match) => change(async () => {
+  const replayed = await Promise.all(match.lines.map(async ({ moves, fork }) => ({ ...(await replay({ ...match.setup, moves })), fork })));
+  [setup, lines, chosen, drafts] = [match.setup, replayed, match.chosen, {}];
+});
 
 function drawBoard({ fields, innings, result, rules }) {
   const totals = innings.map((one) => `${one.side ? "They" : "You"} ${score(one)}`);
@@ -83,27 +93,32 @@ function input(name, schema, isRequired, value, skills) {
     return make("select", { name }, all.map(([own, text]) => make("option", { value: own, selected: own === value }, text)));
   }
   const limits = { min: schema.minimum, max: schema.maximum, maxlength: schema.maxLength, step: "any" };
-  return make("input", { name, type: schema.type === "string" ? "text" : "number", required: isRequired, ...limits });
+  return make("input", { name, type: schema.type === "string" ? "text" : "number", required: isRequired, value, ...limits });
 }
 
-function toolForm(tool, line) {
-  const last = line.moves.findLast((move) => move.name === tool.name)?.arguments ?? {};
+function toolForm(tool, line, isOff) {
+  const last = drafts[tool.name] ?? line.moves.findLast((move) => move.name === tool.name)?.arguments ?? {};
   const fields = Object.entries(tool.parameters.properties).filter(([name]) => name !== "rationale");
   const onsubmit = (event) => {
     event.preventDefault();
     const given = [...new FormData(event.target)].filter(([, value]) => value !== "");
+    delete drafts[tool.name];
     play([{ name: tool.name, arguments: Object.fromEntries(given) }]);
   };
-  return make("form", { onsubmit, title: tool.description, "data-tool": tool.name },
+  const oninput = (event) => (drafts[tool.name] = Object.fromEntries(new FormData(event.currentTarget)));
+  return make("form", { onsubmit, oninput, title: tool.description, "data-tool": tool.name },
     fields.map(([name, schema]) => make("label", {}, words(name) + " ",
       input(name, schema, tool.parameters.required.includes(name), last[name], line.fields.skills ?? {}))),
-    make("button", {}, words(tool.name)));
+    make("button", { disabled: isOff }, words(tool.name)));
 }
 
 function drawTools(line) {
-  const [first, ...others] = line.tools.map((tool) => toolForm(tool, line));
+  const [first, ...others] = line.tools.map((tool, index) => toolForm(tool, line, index > 0 && !line.plans_left));
+  const left = line.plans_left
+    ? make("p", { id: "plans-left" }, `Each takes a turn, and you have ${line.plans_left} left before you must play.`)
+    : make("p", { id: "plans-left", class: "error" }, "Play now. One more turn without play would bring a default ball, and cost reward.");
   const open = $("tools").querySelector("details")?.open ?? true;
-  const more = others.length ? [make("details", { open }, make("summary", {}, "Plans, players and notes"), others)] : [];
+  const more = others.length ? [make("details", { open }, make("summary", {}, "Plans, players and notes"), left, others)] : [];
   $("tools").replaceChildren(first ?? "The match is over. Rewind or fork it in the commentary.", ...more);
   $("watch").style.display = line.result ? "none" : "";
   const select = $("watch").elements.captain;
@@ -143,20 +158,19 @@ function drawLines() {
   const total = (line, side) => line.innings.filter((one) => one.side === side).map(score)[0] ?? "";
   const head = make("tr", {}, ["Line", "You", "They", "Result", "Reward"].map((name) => make("th", {}, name)));
   $("lines").replaceChildren(head, ...lines.map((line, index) => make("tr", { class: index === chosen && "chosen" },
-    make("td", {}, make("button", { style: `color: ${colour(index)}`, onclick: () => { chosen = index; draw(); } }, line.label)),
+    make("td", {}, make("button", { style: `color: ${colour(index)}`, onclick: () => { chosen = index; draw(); } }, line.fork ? `Fork ${index} at ${line.fork.place}` : "Main")),
     [total(line, 0), total(line, 1), line.result ?? "", line.reward.toFixed(2)].map((text) => make("td", {}, text)))));
 }
 
-function drawCommentary({ turns }) {
-  const items = turns.map(({ ball, calls, told, error }, index) => {
+function drawCommentary(line) {
+  const items = line.turns.map(({ ball, calls, told, error }, index) => {
     const number = ball ? ball.balls - (/wd|nb/.test(ball.name) ? 0 : 1) : 0;
     const place = ball ? `${Math.floor(number / 6)}.${(number % 6) + 1}` : "";
-    const where = place || `turn ${index + 1}`;
     return make("li", {}, make("b", {}, place),
       make("span", {}, ball ? `${ball.said} ${ball.side ? "They" : "You"} ${ball.runs}/${ball.wickets}.` : told.join(" "),
         error && make("span", { class: "error" }, ` ${error}`), make("small", {}, words(calls.join(" ")).replaceAll(",", ", ").replaceAll("(", " ("))),
-      make("button", { onclick: () => rewind(index, false), title: "Undo this and all after it" }, "Rewind"),
-      make("button", { onclick: () => rewind(index, true, where), title: "Keep this line, and try another from here" }, "Fork"));
+      make("button", { onclick: () => rewind(line, index, false), title: "Undo this and all after it" }, "Rewind"),
+      make("button", { onclick: () => rewind(line, index, true), title: "Keep this line, and try another from here" }, "Fork"));
   });
   $("commentary").replaceChildren(...items.reverse());
 }
@@ -164,15 +178,12 @@ function drawCommentary({ turns }) {
 function draw() {
   for (const part of [drawBoard, drawTools, drawRubrics, drawChart, drawLines, drawCommentary]) part(lines[chosen]);
   $("new").elements.overs.placeholder = lines[chosen].rules.overs;
+  sessionStorage.setItem("match", JSON.stringify({ setup, chosen, lines: lines.map(({ moves, fork }) => ({ moves, fork })) }));
 }
 
 function start() {
   const { seed, overs: length } = $("new").elements;
-  load(() => {
-    setup = { seed: Number(seed.value), overs: Number(length.value) || null };
-    lines = [];
-    return { index: 0, body: { moves: [] }, label: "Main" };
-  });
+  openMatch({ setup: { seed: Number(seed.value), overs: Number(length.value) || null }, lines: [{ moves: [] }], chosen: 0 });
 }
 
 $("new").onsubmit = (event) => { event.preventDefault(); start(); };
@@ -180,4 +191,11 @@ $("watch").onsubmit = (event) => {
   event.preventDefault();
   play([], { watch: event.target.elements.captain.value, to_end: event.submitter.value === "match" });
 };
-start();
+
+const stored = JSON.parse(sessionStorage.getItem("match"));
+if (stored) {
+  for (const name of ["seed", "overs"]) $("new").elements[name].value = stored.setup[name] ?? "";
+  openMatch(stored);
+} else {
+  start();
+}

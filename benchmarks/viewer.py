@@ -1,4 +1,4 @@
-"""How soon the viewer shows a large run, and in how much memory.
+"""The processor time and the memory that the viewer's server takes for a large run.
 
 python benchmarks/viewer.py RUN --episodes 100000
 
@@ -8,12 +8,12 @@ The large run is made of RUN's own steps, repeated.
 import argparse
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -40,24 +40,25 @@ def measure(run, page):
     def wait_for(selector):  # Playwright's own waiting backs off to half a second
         page.wait_for_function("selector => document.querySelector(selector)", arg=selector)
 
-    marks, command = (
-        {"start": time.perf_counter()},
-        [sys.executable, "-m", "espalier", "view", run, "--port", "0"],
-    )
+    def spent():
+        ticks = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+    marks, command = {"nothing": 0}, [sys.executable, "-m", "espalier", "view", run, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http\S+", server.stderr.readline())[0]
-            marks["server"] = time.perf_counter()
+            marks["start"] = spent()
             page.goto(f"{url}#tab=episodes")
             wait_for(".episode")
-            marks["curves_and_episodes"] = time.perf_counter()
+            marks["overview_and_episodes"] = spent()
             page.locator(".episode").first.dispatch_event("click")
             wait_for(".card")
-            marks["tree"] = time.perf_counter()
+            marks["tree"] = spent()
             page.fill("[name=text]", "no episode says this")
             page.keyboard.press("Enter")
             page.wait_for_selector("text=No episode matches", timeout=600_000)
-            marks["search_of_all"] = time.perf_counter()
+            marks["search_of_all"] = spent()
             peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1])
         finally:
             server.kill()

@@ -10,13 +10,18 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_PLAIN = ["--disable-gpu"]
 
 
 @contextmanager
 def browsing(url):
     """A page on which no script may fail."""
     with sync_playwright() as playwright:
-        page, errors = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET).new_page(), []
+        page, errors = (
+            playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET + _PLAIN).new_page(),
+            [],
+        )
+        page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(url)

@@ -214,7 +214,7 @@ def test_playouts_hang_under_their_turns(viewer):
     ("name", "place", "text"),
     [
         ("team", "#transcript .reply >> nth=1", r"^secondturn 2.*is a kind of \w+"),
-        ("mix", "h2", "part (walk|quiz)"),
+        ("mix", "#episodes", r"Step 1, (walk|quiz), .*group 1, part (walk|quiz)"),
         ("restarts", "#outcome", "It is a restart"),
         ("run", "#transcript", r"Walls.*turn 4"),
         ("icl", ".card", r"Trainedno: this rule changed no weights.*ActionPolicyDrawn withINTERRUPT"),

@@ -138,10 +138,15 @@ class Sandbox:
         self._request("take", folder=folder, names=list(names), whole=limit is None, limit=limit or 2**40)
         await self._answer(into.write)
 
-    async def texts(self, folder: str, into: IO[bytes], largest: int, limit: int) -> None:
-        """A tar archive of the files of at most `largest` bytes, up to `limit` in all."""
-        self._request("texts", folder=folder, largest=largest, limit=limit)
-        await self._answer(into.write)
+    async def remember(self, folder: str, largest: int, limit: int) -> None:
+        """The warden keeps the text files of at most `largest` bytes, out of reach of other processes."""
+        self._request("remember", folder=folder, largest=largest, limit=limit)
+        await self._answer()
+
+    async def recall(self, names: Sequence[str], limit: int) -> dict[str, str]:
+        """Those of the files that were kept, as they were then."""
+        self._request("recall", names=list(names), limit=limit)
+        return dict((await self._answer())["texts"])
 
     async def survey(self, folder: str) -> tuple[dict[str, int], list[str]]:
         """When each path in a folder last changed, and where git histories lie."""

@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import zlib
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,7 @@ SPARE_PROCESSES = 16
 _PR_SET_DUMPABLE = 4
 _MOST_CONNECTIONS = 64
 _TICK = 0.1
+_remembered: dict[str, bytes] = {}
 
 
 def _send(kind: bytes, body: bytes = b"", channel: int = 0) -> None:
@@ -117,18 +119,30 @@ def take(folder: str, names: list[str], whole: bool, limit: int) -> dict[str, An
     return {}
 
 
-def texts(folder: str, largest: int, limit: int) -> dict[str, Any]:
-    """An archive of as many small files as fit the limit, from outside hidden folders and packages."""
-    names = []
+def remember(folder: str, largest: int, limit: int) -> dict[str, Any]:
+    """Keeps as many small text files as fit the limit, from outside hidden folders and packages."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "node_modules")))
         for path in (Path(parent, name) for name in files):
-            status = path.lstat()
-            is_plain = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
-            if is_plain and status.st_size <= min(largest, limit):
-                limit -= status.st_size + 4 * tarfile.BLOCKSIZE
-                names.append(str(path.relative_to(folder)))
-    return take(folder, names, True, 2**40)
+            with suppress(OSError):
+                status = path.lstat()
+                is_small = stat.S_ISREG(status.st_mode) and status.st_size <= min(largest, limit)
+                content = path.read_bytes() if is_small else b"\0"
+                if b"\0" not in content:
+                    limit -= len(content) + 256
+                    _remembered[str(path.relative_to(folder))] = zlib.compress(content, 1)
+    return {}
+
+
+def recall(names: list[str], limit: int) -> dict[str, Any]:
+    """The earlier texts of these files, up to the limit. All are then forgotten."""
+    texts = {}
+    for name in names:
+        if name in _remembered and limit > 0:
+            texts[name] = zlib.decompress(_remembered[name]).decode(errors="replace")
+            limit -= len(texts[name])
+    _remembered.clear()
+    return {"texts": texts}
 
 
 def survey(folder: str) -> dict[str, Any]:
@@ -328,7 +342,7 @@ def main() -> None:
     if os.getpid() != 1:
         sys.exit("The warden ends every process that it can see, so it runs only as process 1 of a sandbox.")
     requests: dict[str, Callable[..., Any]] = {
-        f.__name__: f for f in (begin, put, take, texts, survey, remove, read, run)
+        f.__name__: f for f in (begin, put, take, remember, recall, survey, remove, read, run)
     }
     while True:
         kind, _, body = _receive()

@@ -77,7 +77,7 @@ class StepTable:
 
     def __init__(self, path: Path, with_notes: bool = False) -> None:
         with pq.ParquetFile(path) as file:
-            self._table = table = file.read(_COLUMNS + ["notes"] * with_notes, use_threads=False)
+            self._table = table = file.read([*_COLUMNS, "part", *["notes"] * with_notes], use_threads=False)
         if missing := set(_COLUMNS) - set(table.column_names):
             raise InputError(f"{path} has no column {min(missing)}.")
         parents = pc.index_in(table["parent"], table["id"]).fill_null(-1).to_numpy()
@@ -118,7 +118,7 @@ class StepTable:
         (last,) = self._table.slice(path[0], 1).to_pylist()
         said = " · ".join(label_of(self._table["text"][row].as_py())[:_PREVIEW] for row in path[:-30:-1])
         told = json.loads(self._table["messages"][path[-1]].as_py())[-1:]
-        return {name: last[name] for name in ("id", "group", "ending", "success")} | {
+        return {name: last.get(name) for name in ("id", "group", "part", "ending", "success")} | {
             "reward": None if np.isnan(self.returns[index]) else float(self.returns[index]),
             **{name: bool(self._results[name][index]) for name in ("failed", "cut")},
             "turns": len(path),

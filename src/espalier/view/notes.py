@@ -1,6 +1,5 @@
 """Which of a decision's notes people are shown, and the notes that the first release did not write."""
 
-import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,7 +31,7 @@ def _once_missing(decision: Decision, stage: Stage) -> dict[str, Any]:
     if names.NO_FORK in notes:  # it is newer
         return {}
     if "work" in notes:
-        return {names.DIFF: diff_of(notes, io.BytesIO(), None), names.NO_FORK: names.HARNESS_IS_NOT_FORKED}
+        return {names.DIFF: diff_of(notes, {}, None), names.NO_FORK: names.HARNESS_IS_NOT_FORKED}
     if "behaviour" in notes and (online := stage.summary.get("online")):
         actions = [key.split(".", 2)[2] for key in stage.settings if key.startswith("task.actions.")]
         return names.lesson_notes(actions, decision.ending or "", online["updates"])

@@ -6,7 +6,7 @@ import io
 import tarfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
 LARGEST_FILE = 2**18
 _MOST_LINES = 10_000
@@ -17,16 +17,16 @@ _UNREAD = "/"
 """Stands for the files of an archive that was too large to read to its end."""
 
 
-def diff_of(work: Mapping[str, Any], originals: IO[bytes], existed: Collection[str] | None) -> str:
-    """`work` is a trial's notes, and `originals` an archive of the small files among those that `existed`.
+def diff_of(work: Mapping[str, Any], originals: Mapping[str, str], existed: Collection[str] | None) -> str:
+    """`work` is a trial's notes, and `originals` the earlier texts of some of the files that `existed`.
 
     A file whose earlier text is not known is shown whole.
     """
-    changed = dict(_texts(io.BytesIO(base64.b64decode(work["work"]))))
-    before = dict(_texts(originals, names := {*changed, *work["removed"]}, most=2**40))
+    changed = dict(_texts(base64.b64decode(work["work"])))
+    names = {*changed, *work["removed"]}
     shown = "[It wrote too much to read, so files may be missing here.]\n" * (_UNREAD in names)
     for name in sorted(names - {_UNREAD}):
-        old, new = before.get(name), changed.get(name)
+        old, new = _lines(originals[name]) if name in originals else None, changed.get(name)
         if len(shown) > _MOST_SHOWN:
             break
         if name not in changed:
@@ -50,25 +50,21 @@ def _ended(line: str) -> str:
     return line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
-def _texts(
-    file: IO[bytes], names: Collection[str] | None = None, most: int = _MOST_UNPACKED
-) -> Iterator[tuple[str, list[str] | None]]:
+def _texts(packed: bytes) -> Iterator[tuple[str, list[str] | None]]:
     """The lines of each file, or None. An agent can make a small archive unpack to gigabytes."""
-    file.seek(0)
-    with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r|*") as archive:
+    with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(packed), mode="r|*") as archive:
         for member in archive:
-            if not member.isdir() and (names is None or member.name in names):
-                yield member.name, _lines(archive, member)
-            if member.offset_data + member.size > most:
-                yield from [(_UNREAD, None)] * (names is None)
+            if member.issym() or member.islnk():
+                yield member.name, [f"A link to {member.linkname}\n"]
+            elif member.size <= LARGEST_FILE and (file := archive.extractfile(member)):
+                yield member.name, _lines(file.read().decode(errors="replace"))
+            elif not member.isdir():
+                yield member.name, None
+            if member.offset_data + member.size > _MOST_UNPACKED:
+                yield _UNREAD, None
                 return
 
 
-def _lines(archive: tarfile.TarFile, member: tarfile.TarInfo) -> list[str] | None:
-    if member.issym() or member.islnk():
-        return [f"A link to {member.linkname}\n"]
-    if member.size > LARGEST_FILE or (file := archive.extractfile(member)) is None:
-        return None
-    lines = io.BytesIO(content := file.read()).readlines()
-    is_text = b"\0" not in content and len(lines) <= _MOST_LINES
-    return [line.decode(errors="replace") for line in lines] if is_text else None
+def _lines(text: str) -> list[str] | None:
+    lines = io.StringIO(text, newline="\n").readlines()
+    return lines if "\0" not in text and len(lines) <= _MOST_LINES else None

@@ -8,7 +8,6 @@ import math
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -55,10 +54,9 @@ async def run_trial(
     clock = Clock(timeout := asyncio.timeout(settings.start_timeout))
     try:
         async with timeout, open_workspace(task, settings, mounts, clock) as workspace:
-            with tempfile.TemporaryFile() as history, tempfile.TemporaryFile() as originals:
+            with tempfile.TemporaryFile() as history:
                 before = await _hide_history(workspace, history)
-                with suppress(RequestFailed):  # the diff then shows whole files
-                    await workspace.sandbox.texts(workspace.workdir, originals, LARGEST_FILE, _KEPT_ORIGINALS)
+                await workspace.sandbox.remember(workspace.workdir, LARGEST_FILE, _KEPT_ORIGINALS)
                 spent = time.monotonic() - start - clock.waited
                 timeout.reschedule(asyncio.get_running_loop().time() + settings.deadline - spent)
                 has_begun = True
@@ -69,8 +67,6 @@ async def run_trial(
                 if late and not grade_late:
                     return _failed("timeout", late, notes)
                 notes |= await _keep_work(workspace, before, history)
-                if "work" in notes:
-                    notes[DIFF] = await in_thread(diff_of, notes, originals, before)
             verdict = await _verify(task, workspace, notes)
     except TimeoutError:
         if has_begun:
@@ -138,7 +134,7 @@ async def _hide_history(workspace: Workspace, history: IO[bytes]) -> dict[str, i
 
 
 async def _keep_work(workspace: Workspace, before: Mapping[str, int], history: IO[bytes]) -> dict[str, Any]:
-    """Returns what `by_replay` needs, unless that is too large, and puts the history back."""
+    """Returns what `by_replay` needs and the diff, unless that is too large, and puts the history back."""
     sandbox, workdir = workspace.sandbox, workspace.workdir
     after, histories = await sandbox.survey(workdir)
     changed = [
@@ -146,10 +142,10 @@ async def _keep_work(workspace: Workspace, before: Mapping[str, int], history: I
     ]
     try:
         await sandbox.take(workdir, changed, archive := io.BytesIO(), _KEPT_WORK)
-        kept = {
-            "work": base64.b64encode(archive.getvalue()).decode(),
-            "removed": sorted(before.keys() - after),
-        }
+        removed = sorted(before.keys() - after)
+        kept: dict[str, Any] = {"work": base64.b64encode(archive.getvalue()).decode(), "removed": removed}
+        originals = await sandbox.recall(sorted([*changed, *removed]), _KEPT_WORK)
+        kept[DIFF] = await in_thread(diff_of, kept, originals, before)
     except RequestFailed:
         kept = {}
     if history.tell():

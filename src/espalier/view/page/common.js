@@ -79,7 +79,7 @@ async function ask(path, body) {
 function place() {
   const { tab, run, rollback, step, group, end, decision } = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   const isRun = /^\d+$/.test(run) && runs[run];
-  return { tab: ["episodes", "settings"].includes(tab) ? tab : "curves", run: isRun ? Number(run) : 0, rollback, step, group, end, decision };
+  return { tab: ["episodes", "settings"].includes(tab) ? tab : "curves", run: isRun ? Number(run) : Math.max(0, runs.findIndex((one) => one.stamp)), rollback, step, group, end, decision };
 }
 
 function link(changes) {

@@ -1,6 +1,7 @@
 // Shows what the address names, and follows runs as they train, appear and go.
 
 const POLL_MILLISECONDS = 2000;
+const wasSeen = new Set();  // the numbers of the runs that this page has shown
 
 function show() {
   const { tab, run, rollback } = place();
@@ -9,12 +10,16 @@ function show() {
     anchor.setAttribute("aria-current", anchor.dataset.tab === tab);
     byId(anchor.dataset.tab).hidden = anchor.dataset.tab !== tab;
   }
-  drawRunChoice();
-  if (tab === "settings") drawSettings();
+  drawTab();
   if (tab !== "episodes") return;
   if (search?.run !== run || search.rollback !== rollback) startSearch();
   markEpisode();
   openTree();
+}
+
+function drawTab() {
+  const parts = { curves: [drawScores, drawEvents, drawCurves], episodes: [drawNews], settings: [drawSettings] }[place().tab];
+  keepingFocus(() => [drawRunChoice, ...parts].forEach((draw) => draw()));
 }
 
 function drawRunChoice() {
@@ -31,8 +36,8 @@ function drawOverview() {
   document.title = `${present.length > 3 ? counted(present.length, "run") : present.map((run) => run.name).join(", ")} · Espalier`;
   put(byId("status"), present.length === 1 ? `${present[0].name}: ${statusText(present[0])}` : counted(present.length, "run"));
   colourRuns();
-  keepingFocus(() => [drawScores, drawEvents, drawCurves, drawRunChoice, drawNews].forEach((draw) => draw()));
-  if (place().tab === "settings") drawSettings();
+  present.forEach((run) => wasSeen.add(runs.indexOf(run)));
+  drawTab();
 }
 
 function notify(messages) {
@@ -42,7 +47,7 @@ function notify(messages) {
 
 function remarks() {
   const own = (run) => (run.stamp ? [run.reason, run.stages.at(-1).note, ...run.warnings] : ["This run was deleted or moved away."]);
-  return runs.flatMap((run) => own(run).filter(Boolean).map((text) => `${run.name}: ${text}`));
+  return runs.filter((run, n) => wasSeen.has(n)).flatMap((run) => own(run).filter(Boolean).map((text) => `${run.name}: ${text}`));
 }
 
 async function refresh() {

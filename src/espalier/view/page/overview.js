@@ -57,7 +57,8 @@ function drawScores() {
     type: "checkbox", "data-key": `tick ${key}`, checked: chosen.every((run) => tickedRuns().includes(run)) ? "" : null,
     onchange: (event) => tick(chosen, event.target.checked),
   });
-  const row = (title, status, cells, attributes = {}) => html("tr", attributes, [title, status, ...columns.map(cells)].map((cell) => html("td", {}, cell)));
+  const row = (title, status, cells, attributes = {}) => html("tr", attributes, [title, status, ...columns.map(cells)].map((cell, n) =>
+    html("td", { "data-title": columns[n - 2]?.[0] }, cell ? html("span", {}, cell) : null)));
   const scored = (stage) => ([, pick, about]) => pick(stage.scores) && [scoreText(pick(stage.scores)), html("small", { class: "about" }, about?.(stage))];
   const parts = ({ scores }) => Object.keys((scores.after ?? scores.best ?? scores.before)?.parts ?? {}).map((part) =>
     row(`Part ${part}`, "", ([, pick]) => scoreText(pick(scores)?.parts?.[part]), { class: "inner" }));

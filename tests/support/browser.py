@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-_PLAIN = ["--disable-gpu"]
+_FLAGS = [*_QUIET, "--disable-gpu"]
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def browsing(url):
     """A page on which no script may fail."""
     with sync_playwright() as playwright:
         page, errors = (
-            playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET + _PLAIN).new_page(),
+            playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS).new_page(),
             [],
         )
         page.set_default_timeout(60_000)

@@ -13,7 +13,7 @@ function chart(name, lines) {
     points.reduce((most, point) => Math.max(most, point.high ?? point.value), -Infinity));
   const labels = tickLabels(levels);
   const left = Math.max(BOX.left - 12, 12 + LETTER * Math.max(...labels.map((label) => label.length)));
-  const top = BOX.top + (stages.some((stage) => stage.name) ? 12 : 0);
+  const top = BOX.top + (stages.some((stage) => stage.name) ? 16 : 0);
   const x = (step) => left + ((BOX.right - left) * step) / lastStep;
   const y = (value) => BOX.bottom - ((BOX.bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
   const [readout, cursor] = [html("div", { class: "readout", hidden: "" }), svg("path", { stroke: "#0005", "pointer-events": "none" })];
@@ -57,7 +57,7 @@ function stageMarks(stages, x) {
     if (isNamed && !isCrowded) taken = at + LETTER * (name.length + 1);
     return [
       svg("path", { d: `M${x(offset)},4V${BOX.bottom}`, stroke: "#9aa59f" }),
-      isNamed && svg("text", { class: "stage", x: at, y: isCrowded ? 25 : 13 }, name)];
+      isNamed && svg("text", { class: "stage", x: at, y: isCrowded ? 24 : 12 }, name)];
   });
 }
 

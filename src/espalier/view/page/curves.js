@@ -21,6 +21,7 @@ const curveChoices = new Map();  // by metric, whether it was added or removed
 function isCharted(name, stages) {
   if (curveChoices.has(name)) return curveChoices.get(name);
   if (name === "loss") return stages.some((stage) => stage.metrics.loss && !stage.metrics.reward);
+  if (name === "success") return stages.some(({ metrics }) => metrics.success && String(metrics.success) !== String(metrics.reward));
   return name in TITLES || /^parts\/[^/]+\/(reward|eval\/score)$/.test(name)
     || stages.some((stage) => stage.events.some((event) => event.message.includes(`: ${name} was `)));
 }

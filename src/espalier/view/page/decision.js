@@ -19,6 +19,7 @@ function drawDecision(node) {
   row.scrollLeft = own.offsetLeft - (row.clientWidth - own.clientWidth) / 2;
 }
 
+const namedNumbers = (named) => Object.entries(named).map(([name, value]) => (name === "reward" ? "" : `${name} `) + number(value)).join(", ");
 const picture = (title, text) => isKnown(text) && html("div", { class: "picture" }, html("b", {}, title), html("pre", {}, text));
 const definitions = (pairs) => html("dl", {}, pairs.filter(([, value]) => isKnown(value)).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 

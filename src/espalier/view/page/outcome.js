@@ -11,7 +11,6 @@ const ENDINGS = {
 };
 
 const hasRewards = (path) => path.some((node) => !node.rewards || Object.keys(node.rewards).length);
-const namedNumbers = (named) => Object.entries(named).map(([name, value]) => (name === "reward" ? "" : `${name} `) + number(value)).join(", ");
 
 function drawOutcome(path) {
   const last = path.at(-1), sum = returnOf(path), { feedback, tests_output: tests, diff, agent_output: output } = last.notes;

@@ -33,8 +33,9 @@ function toolList(tools) {
 }
 
 function replyHead(node) {
+  const onclick = () => byId("decision").scrollIntoView({ block: "nearest" });
   return [
-    html("a", { href: link({ decision: node.id }), "data-key": `turn ${node.id}`, title: "Compare this reply with its siblings, below" }, swatch(shade(node.credit)), node.role),
+    html("a", { onclick, href: link({ decision: node.id }), "data-key": `turn ${node.id}`, title: "Compare this reply with its siblings" }, swatch(shade(node.credit)), node.role),
     html("small", {}, `turn ${node.turn}`)];
 }
 

@@ -48,6 +48,8 @@ function change(work) {
 
 const play = (more, body = {}) => change(async () => {
   const line = lines[chosen];
+  // A quick click may have come before its button was disabled.
+  if (!line.plans_left && more.some((move) => move.name !== line.tools[0]?.name)) throw new Error("you must play before you plan again.");
   Object.assign(line, await replay({ ...setup, moves: [...line.moves, ...more], ...body }));
 });
 

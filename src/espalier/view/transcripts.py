@@ -91,7 +91,7 @@ def _entry(message: Mapping[str, Any]) -> Entry:
 
 
 def _call(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function_of(call).get("arguments") or {}
+    arguments: Any = function_of(call).get("arguments") or {}
     with suppress(TypeError, ValueError):
         arguments = json.loads(arguments)
     arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}

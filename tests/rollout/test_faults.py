@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -21,6 +22,7 @@ from espalier.rollout.batch import play_group
 from espalier.rollout.context import RolloutContext
 from espalier.rollout.event_loop import EventLoop
 from espalier.rollout.hosting.env_host import EnvHost
+from espalier.rollout.hosting.processes import ForkServer
 from espalier.rollout.settings import RolloutSettings
 
 from support.faults import ERRORS, HANGS, KINDS, ODD_NAME, SURROUNDINGS, Faulty
@@ -234,3 +236,11 @@ def alone(number, reward, success=None, ending="done", error=None):
 def test_what_counts_in_a_score(episodes, score, n):
     found = score_trees([alone(number, *episode) for number, episode in enumerate(episodes)])
     assert (found.score, found.n) == (pytest.approx(score), n)
+
+
+def test_workers_keep_no_connection_of_a_server_open():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client, (accepted, _) = socket.create_connection(listener.getsockname(), 60), listener.accept()
+        with client, closing(ForkServer(Faulty, 60)):
+            accepted.close()
+            assert client.recv(1) == b""

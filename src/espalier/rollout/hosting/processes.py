@@ -18,6 +18,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from espalier.base import watchdog
@@ -213,8 +214,9 @@ async def _serve(link: socket.socket, make_env: Callable[[], Env], timeout: floa
 
 
 def _detach() -> None:
-    """From the parent's terminal, signals and threads. The parent decides when its workers end."""
+    """From the parent's terminal, signals, threads and servers. The parent decides when its workers end."""
     os.setpgid(0, 0)
+    _leave_servers()
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # programs that a worker starts would inherit SIG_IGN
@@ -224,6 +226,26 @@ def _detach() -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a pool of threads does not survive a fork
     gc.freeze()  # a collection would copy every page
+
+
+def _leave_servers() -> None:
+    """A copy of a server's connection would keep it open once closed, and its client would wait for ever."""
+    ports, listening, timeout = dict[int, int](), set[int](), socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # or a look at a socket would make it non-blocking, for the parent too
+    for number in (int(path.name) for path in Path("/dev/fd").iterdir()):
+        with suppress(OSError):
+            one = socket.socket(fileno=number)
+            try:
+                if one.family in (socket.AF_INET, socket.AF_INET6):
+                    ports[number] = one.getsockname()[1]
+                    if one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        listening.add(ports[number])
+            finally:
+                one.detach()
+    socket.setdefaulttimeout(timeout)
+    with Path(os.devnull).open() as nothing:  # the numbers stay taken, as objects still hold them
+        for number in (number for number, port in ports.items() if port in listening):
+            os.dup2(nothing.fileno(), number, inheritable=False)
 
 
 def _end_group(pid: int, parent: int, control: socket.socket) -> None:

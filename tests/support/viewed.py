@@ -88,6 +88,14 @@ def online_settings():
     ]
 
 
+def playouts_config(**changes):
+    """Five overs of cricket, at each of which a script plays out four other decisions."""
+    game = {"env__name": "cricket", "env__overs": 5, "env__variant": "per_over", "env__protocol": "choice"}
+    forks = {"rollout__fork_rate": 1, "rollout__fork_size": 4, "rollout__playout": "heuristic"}
+    rest = {"rollout__group_size": 1, "credit__name": "fork", "chat__template": False}
+    return tiny_config(**game | forks | rest | changes)
+
+
 def configs(folder):
     one = {"run__steps": 1, "rollout__problems": 1}
     talks = write_rows(folder / "talks.jsonl", map(conversation, range(4)))
@@ -126,13 +134,7 @@ def configs(folder):
         | {"rollout.group_size": 2, "rollout.max_turns": 2, "rollout.max_tokens": 99, "eval.fraction": 0},
         "mix": tiny_config(env__name="mix", env__parts=parts, eval__episodes=2, run__steps=1),
         "restarts": tiny_config(credit__name="state", rollout__budget_episodes=8, **one),
-        "playouts": {
-            "extends": "cricket-cpu",
-            "model.name": tiny_model(),
-            "rollout.problems": 1,
-            "run.steps": 1,
-        }
-        | {"run.trace_every": 1, "eval.episodes": 0},
+        "playouts": playouts_config(**one),
         "match": tiny_config(
             env__name="cricket", env__overs=1, env__tools="play", rollout__player="heuristic", **one
         )

@@ -8,9 +8,9 @@ from espalier.rundir.directory import RunDirectory
 from espalier.workers.stored_forks import Forker
 
 from support.envs import MarkupWalk
-from support.models import tiny_model
 from support.runs import tiny_config
 from support.teams import decisions, team_config, trees
+from support.viewed import playouts_config
 
 
 def test_a_typed_reply_is_played_out_and_the_run_is_untouched(walked):
@@ -44,10 +44,7 @@ def test_samples_come_from_the_chosen_checkpoint(walked):
     [
         lambda: team_config(rollout__group_size=4),
         lambda: tiny_config(rollout__history="full", env__free_text=True, rollout__staleness=1),
-        lambda: (
-            {"extends": "cricket-cpu", "model.name": tiny_model(), "rollout.problems": 2, "run.steps": 2}
-            | {"run.trace_every": 1, "eval.episodes": 0, "env.overs": 1}
-        ),
+        lambda: playouts_config(env__overs=1),
     ],
     ids=["team", "async", "playouts"],
 )

@@ -93,6 +93,14 @@ def test_a_budget_takes_as_many_rounds_as_it_needs_and_reaches_the_first_turn():
     assert any(decision.parent is None for decision in restarts(tree))
 
 
+def test_a_decision_whose_step_raises_is_restarted():
+    class Broken(Third):
+        def step(self, reply):
+            raise ValueError("no such move")
+
+    assert [decision.turn for decision in restarts(play(Broken, budget_episodes=5))] == [1]
+
+
 @pytest.mark.parametrize("budget", [400, 900])
 def test_a_budget_of_tokens_is_about_met(budget):
     tree = play(Walk, {"free_text": True, "turns": 4}, budget_tokens=budget, group_size=3)

@@ -176,6 +176,18 @@ def test_several_answers_are_combined(answers, combine, reward):
     assert espalier.eval(config).score == reward
 
 
+def test_the_feedback_on_a_teams_answers_is_kept_for_a_teacher(tmp_path):
+    class Coached(SaysYes):
+        def step(self, reply):
+            return Outcome(0, feedback=f"Not {reply.answer}." * (reply.answer != "yes"))
+
+    roles = {f"r{i}": {"message": text, "with_answer": True} for i, text in enumerate(["a", "yes", "a", "b"])}
+    config = team_config(env__name=Coached, team__roles={"first": {"with_answer": True}, **roles})
+    with espalier.Trainer(config | {"credit": {"name": "grpo"}}, out=tmp_path) as trainer:
+        (tree,) = trainer.rollout([espalier.Problem({}, "id")])
+    assert all(episode.last.notes["feedback"].endswith(".\nNot a.\nNot b.") for episode in tree.episodes)
+
+
 def test_a_team_needs_an_environment_of_one_turn():
     with pytest.raises(InputError, match="A team answers once"):
         espalier.check(team_config(env__name="sokoban"))

@@ -72,16 +72,18 @@ def test_calls_are_made_in_order_and_an_answer_ends_the_episode():
     )
 
 
-def test_the_metrics_of_a_tool_that_goes_on_are_kept():
+def test_the_metrics_and_feedback_of_a_tool_that_goes_on_are_kept():
     class Counting(Till):
         @tool
         def peek(self) -> Outcome:
             """Look."""
-            return Outcome(0, espalier.Observation("Empty."), metrics={"peeks": 1})
+            return Outcome(0, espalier.Observation("Empty."), metrics={"peeks": 1}, feedback="Add first.")
 
     (till := Counting(None)).reset(espalier.Problem(None, ""))
     call = render_tool_call(ToolCall("peek", {}))
-    assert asyncio.run(till.step(espalier.Reply(call, answer=call))).metrics["peeks"] == 1
+    for text in (call, call + render_tool_call(ToolCall("leave", {}))):
+        outcome = asyncio.run(till.step(espalier.Reply(text, answer=text)))
+        assert (outcome.metrics["peeks"], outcome.feedback) == (1, "Add first.")
 
 
 def test_a_tool_stays_a_method():
@@ -171,6 +173,16 @@ def test_each_branch_of_a_team_has_its_own_tool_state(tmp_path):
 def test_a_role_that_never_stops_calling_is_stopped():
     config = {"env.name": Till, "team.roles.only": {"message": add(1), "tool_turns": 2}, "eval.episodes": 1}
     assert espalier.eval(config).details["reason"] == "no reward is set"
+
+
+class Tipped(Till):
+    def score_group(self, problem, episodes, progress):
+        return [{"tip": 10 * len(replies)} for replies in episodes]
+
+
+def test_a_team_whose_tool_ends_the_episode_gets_the_rewards_of_its_group():
+    roles = {"only": {"message": add(4) + render_tool_call(ToolCall("leave", {}))}}
+    assert espalier.eval({"env.name": Tipped, "team.roles": roles, "eval.episodes": 2}).score == 12
 
 
 class Fined(Till):

@@ -18,6 +18,13 @@ Reward = float | Mapping[str, float] | None
 """One number, or named parts that add up. None leaves the episode unscored, and NaN fails it."""
 
 
+def add_reward(parts: Mapping[str, float] | None, reward: Reward) -> dict[str, float] | None:
+    if parts is None or reward is None:
+        return None
+    named = reward if isinstance(reward, Mapping) else {"reward": reward}
+    return {**parts, **{name: value + parts.get(name, 0) for name, value in named.items()}}
+
+
 class NamedContent(Identified):
     """A base for content that is no row, such as a folder. Its `fingerprint` is its identity."""
 

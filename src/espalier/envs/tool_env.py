@@ -17,7 +17,7 @@ from espalier.chat.tool_calls import OPEN, ToolCall, parse_tool_calls
 from espalier.chat.tools import Tool, ToolError, ToolFailed
 from espalier.envs.mcp.settings import McpServer
 from espalier.envs.mcp.tools import McpTools, check_servers
-from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply, add_reward
 
 MAX_CALLS = 16
 RAISED = "raised/"
@@ -119,9 +119,9 @@ class ToolEnv(Env):
                 )
             return outcome
         messages: list[Message] = []
-        rewards: dict[str, float] = {}
+        rewards: dict[str, float] | None = {}
         metrics: dict[str, float] = {}
-        refused = 0
+        refused, feedback = 0, ""
         for call in calls:
             try:
                 result = await self._called(make_call, self, call, tools, tools)
@@ -139,17 +139,17 @@ class ToolEnv(Env):
                     result = _with_results(result, messages, len(calls))
                 if result.reward is None:
                     return result
-                parts = result.reward if isinstance(result.reward, Mapping) else {"reward": result.reward}
-                rewards |= {name: value + rewards.get(name, 0.0) for name, value in parts.items()}
-                metrics |= result.metrics
+                rewards, metrics = add_reward(rewards, result.reward), {**metrics, **result.metrics}
+                feedback = "\n".join(filter(None, [feedback, str(result.feedback or "")]))
                 if result.observation is None:
-                    return replace(result, reward=rewards, metrics={"valid": not refused, **metrics})
+                    metrics = {"valid": not refused, **metrics}
+                    return replace(result, reward=rewards, metrics=metrics, feedback=feedback)
                 result = "\n".join(str(message.get("content", "")) for message in result.observation.chat)
             content = (
                 result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             )
             messages.append({"role": "tool", "content": content})
-        return Outcome(rewards, Observation(messages), metrics={"valid": not refused, **metrics})
+        return Outcome(rewards, Observation(messages), None, {"valid": not refused, **metrics}, feedback)
 
     async def _reset_with_servers(self, messages: str | Sequence[Message]) -> Observation:
         self._mcp_tools, own_close = McpTools(self.mcp_servers), self._method("close")

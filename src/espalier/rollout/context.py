@@ -8,10 +8,9 @@ from typing import Any
 
 from espalier.base.calls import Failure
 from espalier.base.keys import derive_seed
-from espalier.envs.protocol import Env, Problem, Progress, Reply
-from espalier.rollout.env_session import EnvSession, added
+from espalier.envs.protocol import Env, Problem, Progress, Reply, add_reward
+from espalier.rollout.env_session import EnvSession
 from espalier.rollout.failures import fail
-from espalier.rollout.hosting.checks import reward_parts
 from espalier.rollout.hosting.env_host import EnvHost
 from espalier.trace.record import Decision
 
@@ -49,7 +48,7 @@ class RolloutContext:
                 endings, is_retry = list(compress(endings, passes)), all(passes)
             else:
                 for (last, _), extra in zip(endings, rewards or (), strict=False):
-                    last.rewards = added(last.rewards, reward_parts(extra))
+                    last.rewards = add_reward(last.rewards, extra)
                 return
 
     async def _passes_alone(self, problem: Problem, ending: Ending) -> bool:

@@ -1,6 +1,6 @@
 """One episode's environment, wherever it runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -10,11 +10,10 @@ from typing import Any
 from espalier.base.calls import Failure
 from espalier.base.errors import InputError
 from espalier.envs.agent_function import LLM
-from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply
-from espalier.rollout.hosting.checks import reward_parts
+from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply, add_reward
 from espalier.rollout.hosting.env_host import EnvHost, WorkerEnv
 from espalier.rollout.hosting.local_env import LocalEnv
-from espalier.trace.notes import note_results
+from espalier.trace.notes import add_note, note_results
 from espalier.trace.record import FEEDBACK, Decision
 
 
@@ -102,8 +101,7 @@ class EnvSession:
             picture = await self._call("picture")
         except Failure as failure:
             picture = str(failure)
-        if picture:
-            decision.notes = {**decision.notes, note: picture}
+        add_note(decision, note, picture)
 
     async def env_state(self) -> EnvState:
         try:
@@ -151,19 +149,12 @@ class EnvSession:
 
 def record_outcome(decision: Decision, outcome: Outcome) -> None:
     """Adds to what the decision has earned."""
-    decision.rewards = added(decision.rewards, reward_parts(outcome.reward))
+    decision.rewards = add_reward(decision.rewards, outcome.reward)
     decision.metrics, decision.success = {**decision.metrics, **outcome.metrics}, outcome.success
-    if outcome.feedback:
-        decision.notes = {**decision.notes, FEEDBACK: outcome.feedback}
+    add_note(decision, FEEDBACK, outcome.feedback)
 
 
 def record_results(last: Decision, outcome: Outcome) -> None:
     """What came of the calls of an episode's last reply, which no later turn holds."""
     ending = [{"role": "tool", "content": text} for text in outcome.results]
     note_results(last, ending if outcome.observation is None else outcome.observation.chat)
-
-
-def added(first: Mapping[str, float] | None, second: Mapping[str, float] | None) -> dict[str, float] | None:
-    if first is None or second is None:
-        return None
-    return {**first, **{name: value + first.get(name, 0) for name, value in second.items()}}

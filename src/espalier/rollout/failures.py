@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from math import fsum
 
 from espalier.base.calls import Failure
-from espalier.rollout.env_session import added
+from espalier.envs.protocol import add_reward
 from espalier.trace.record import Decision, Episode, Tree
 
 FAILURE_PART = "failure"
@@ -39,7 +39,7 @@ def _rank(returns: Mapping[Decision, float]) -> None:
         if last.error is not None:
             last.success = False if is_rate else None
             if earned > worst:
-                last.rewards = added(last.rewards, {FAILURE_PART: worst - earned})
+                last.rewards = add_reward(last.rewards, {FAILURE_PART: worst - earned})
 
 
 def successes(episodes: Sequence[Episode]) -> dict[Decision, bool]:

@@ -165,10 +165,12 @@ class Group(ABC, Generic[B]):
                         asyncio.create_task(self._play(one, Given())) for one in await branch.fork(names)
                     ]
                 spare = await branch.fork([f"{branch.name}-r{len(branch.decisions)}"]) if self._budget else []
-                await branch.take_turn(given)
+                try:
+                    await branch.take_turn(given)
+                finally:  # a decision whose step fails can be restarted too
+                    if spare and branch.decisions and not branch.decisions[-1].untrained:
+                        self._waiting[branch.decisions[-1]] = spare[0]
                 given = Given()
-                if spare and branch.decisions and not branch.decisions[-1].untrained:
-                    self._waiting[branch.decisions[-1]] = spare[0]
         except Failure as failure:
             branch.fail(failure)
         finally:

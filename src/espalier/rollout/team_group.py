@@ -17,7 +17,8 @@ from espalier.rollout.failures import fail
 from espalier.rollout.group import Branch, Group
 from espalier.rollout.replay import Given
 from espalier.rollout.team import Team, role_view
-from espalier.trace.record import Decision
+from espalier.trace.notes import add_note
+from espalier.trace.record import FEEDBACK, Decision
 from espalier.trace.tokens import Tokens
 
 
@@ -51,7 +52,7 @@ class TeamBranch(Branch):
         self.decisions, self._team = [], self.group.team
         self._session: EnvSession | None = None
         self.unanswered: Sequence[Reply] = ()
-        """What its environment was given, if it was cut short."""
+        """What its environment was given, if a tool or a limit ended the episode."""
 
     @property
     def is_answered(self) -> bool:
@@ -85,7 +86,7 @@ class TeamBranch(Branch):
         assert prompt is not None
         decision.context, decision.messages = prompt.context, prompt.new
         if prompt.view.tools and not prompt.calls:
-            decision.notes = {**decision.notes, "tools": list(prompt.view.tools)}
+            add_note(decision, "tools", list(prompt.view.tools))
         seed = self.group.shared.seed(self.group.problem, decision.id)
         reply = given.reply(decision, self._team.agents.get(role), prompt.view)
         reply = reply or await self._team.reply(decision, prompt.view, seed)
@@ -118,11 +119,12 @@ class TeamBranch(Branch):
         return decision
 
     async def _call_tools(self, decision: Decision, reply: Reply, prompt: _Prompt) -> None:
-        record_outcome(decision, outcome := await (await self._own_session()).step(reply))
+        session = await self._own_session()
+        record_outcome(decision, outcome := await session.step(reply))
         system = [message for message in prompt.view.chat if message["role"] == "system"]
         memory = Memory(decision, system, prompt.view.tools, reply.answer)
         if (seen := outcome.observation) is None:
-            decision.ending = "done"
+            decision.ending, self.unanswered = "done", list(session.replies)
         elif prompt.calls >= self._team.graph.roles[decision.role].tool_turns:
             await self._cut_short(decision, "turns")
         elif (context := self._team.context(decision.role, seen, memory)) is None:
@@ -177,8 +179,8 @@ class TeamGroup(Group[TeamBranch]):
         answered = [branch for branch in branches if branch.is_answered]
         answers = list(dict.fromkeys(answer for branch in answered for answer in branch.answers))
         marks = dict(zip(answers, await asyncio.gather(*map(self._mark, answers)), strict=True))
-        cut = [(branch.decisions[-1], branch.unanswered) for branch in branches if branch.unanswered]
-        await self.shared.add_group_rewards(self.problem, [*marks.values(), *cut])
+        ended = [(branch.decisions[-1], branch.unanswered) for branch in branches if branch.unanswered]
+        await self.shared.add_group_rewards(self.problem, [*marks.values(), *ended])
         for branch in answered:
             _settle(branch.decisions[-1], [marks[answer][0] for answer in branch.answers], self.team)
 
@@ -208,6 +210,8 @@ def _settle(last: Decision, marks: Sequence[Decision], team: Team) -> None:
     if lost := [m for m in marks if m.rewards is None] or [m for m in marks if m.error is not None]:
         last.rewards, last.ending, last.error = lost[0].rewards, lost[0].ending or "done", lost[0].error
         return
+    feedback = dict.fromkeys(mark.notes[FEEDBACK] for mark in marks if FEEDBACK in mark.notes)
+    add_note(last, FEEDBACK, "\n".join(feedback))
     last.metrics = {**last.metrics, **_means([mark.metrics for mark in marks])}
     if len(marks) == 1:
         last.rewards, last.success = marks[0].rewards, marks[0].success

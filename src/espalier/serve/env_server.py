@@ -14,10 +14,9 @@ from openenv.core.env_server.types import EnvironmentMetadata
 from espalier.base.calls import Failure
 from espalier.chat.messages import split_thinking
 from espalier.chat.tool_calls import ToolCall, function_of, render_tool_call
-from espalier.envs.protocol import Env, Observation, Problem, Progress, Reply
+from espalier.envs.protocol import Env, Observation, Problem, Progress, Reply, add_reward
 from espalier.envs.remote import UNSCORED
-from espalier.rollout.env_session import EnvSession, added, record_outcome
-from espalier.rollout.hosting.checks import reward_parts
+from espalier.rollout.env_session import EnvSession, record_outcome
 from espalier.rollout.hosting.env_host import EnvHost
 from espalier.serve.hosting import error_response
 from espalier.trace.record import Decision
@@ -134,7 +133,7 @@ class OpenEnvSession(openenv.Environment):  # type: ignore[misc]
             async with self._ending_on_failure():
                 arguments = self._problem, [session.replies], Progress()
                 if extra := await self._env_host.score_group(self._served.make_env, *arguments):
-                    turn.rewards = added(turn.rewards, reward_parts(extra[0]))
+                    turn.rewards = add_reward(turn.rewards, extra[0])
         reward = None if turn.rewards is None else sum(turn.rewards.values())
         results = {"rewards": turn.rewards, "success": turn.success, "metrics": turn.metrics}
         return _observation(

@@ -32,10 +32,6 @@ def checked(method: str, name: str, result: Any, arguments: Sequence[Any]) -> An
     return result
 
 
-def reward_parts(reward: float | Mapping[str, float] | None) -> dict[str, float] | None:
-    return None if reward is None else dict(reward) if isinstance(reward, Mapping) else {"reward": reward}
-
-
 def _outcome(outcome: object, name: str) -> Outcome:
     if not isinstance(outcome, Outcome):
         raise _wrong_type(name, outcome, "an espalier.Outcome")

@@ -13,7 +13,8 @@ from espalier.learn.losses import Clipped
 from espalier.learn.settings import OptimSettings
 from espalier.learn.shard_loading import Sharded
 from espalier.model.decoding import Decoding
-from espalier.model.load import load_policy, whole_tensors
+from espalier.model.load import load_policy
+from espalier.model.save import whole_tensors
 from espalier.model.settings import ModelSettings
 
 from support.trees import gradient, random_advantages

@@ -21,7 +21,8 @@ from espalier.chat.settings import ChatSettings
 from espalier.config.model import load_config
 from espalier.learn.scoring import logprobs_of
 from espalier.model.decoding import Decoding
-from espalier.model.load import load_policy, save_policy
+from espalier.model.load import load_policy
+from espalier.model.save import save_policy
 from espalier.model.settings import ModelSettings
 from espalier.rollout.agent import allowed_tokens
 from espalier.sample.protocol import Request

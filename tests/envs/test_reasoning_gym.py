@@ -82,8 +82,8 @@ def test_every_grader_of_another_version_runs_in_the_sandbox(monkeypatch):
     env, _, answer = started("gcd")
     here = [said(env, text) for text in (answer, f"{answer}.", "")]
     monkeypatch.setattr(grader, "CHECKED_VERSION", "0")
-    runs, run = [], grader.run_script
-    monkeypatch.setattr(grader, "run_script", lambda *arguments: runs.append(1) or run(*arguments))
+    runs, run = [], grader.run_grader
+    monkeypatch.setattr(grader, "run_grader", lambda *arguments: runs.append(1) or run(*arguments))
     assert ([said(env, text) for text in (answer, f"{answer}.", "")], len(runs)) == (here, 3)
 
 

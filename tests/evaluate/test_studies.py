@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from espalier import Decision, Tree
+from espalier.envs.math.grader import answer_symbol
 from espalier.evaluate import studies
-from espalier.evaluate.buckets import Alternative, Bucket, answer_symbol
+from espalier.evaluate.buckets import Alternative, Bucket
 from espalier.evaluate.score import score_trees
 from espalier.evaluate.statistics import holm, p_against_zero, pass_at, wilson_interval
 from espalier.evaluate.tables import Table

@@ -22,7 +22,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import espalier
 from espalier import InputError
 from espalier.config.model import load_config
-from espalier.model.load import load_policy, load_value_model, save_policy
+from espalier.model.load import load_policy, load_value_model
+from espalier.model.save import save_policy
 from espalier.model.settings import ModelSettings
 from espalier.sample.vllm_weights import servable
 from espalier.workers.model_files import read_text_configs

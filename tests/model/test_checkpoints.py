@@ -20,7 +20,8 @@ from transformers import (
 
 import espalier
 from espalier import InputError
-from espalier.model.load import load_policy, save_policy
+from espalier.model.load import load_policy
+from espalier.model.save import save_policy
 from espalier.model.settings import ModelSettings
 
 from support.hub import hub  # noqa: F401

@@ -11,7 +11,8 @@ from espalier.learn.losses import Clipped
 from espalier.learn.settings import OptimSettings
 from espalier.model.decoding import Decoding
 from espalier.model.hardware import pick_dtype
-from espalier.model.load import load_policy, save_policy
+from espalier.model.load import load_policy
+from espalier.model.save import save_policy
 from espalier.model.settings import ModelSettings
 
 from support.models import tiny_model, tiny_policy

@@ -16,7 +16,7 @@ import espalier
 from espalier import InputError, Outcome, RunStopped, Unscored
 from espalier.chat import ToolCall, render_tool_call
 from espalier.envs import agent_function
-from espalier.rollout.functions.mishaps import Mishaps
+from espalier.rollout.functions.warnings import FunctionWarnings
 
 from support.functions import Dice, ask, message, play
 from support.runs import metrics, tiny_config, weights_moved
@@ -215,7 +215,7 @@ def test_a_refusal_that_the_function_swallows_is_told(caplog):
             ask(llm, ask(llm, "Go") * 200)
         return 0
 
-    Mishaps().see(play(agent, context=100)[0])
+    FunctionWarnings().see(play(agent, context=100)[0])
     assert "went on after one of its requests was refused: This model's maximum context" in caplog.text
 
 

@@ -23,7 +23,8 @@ from espalier.learn.losses import Clipped, Gspo
 from espalier.learn.settings import OptimSettings
 from espalier.learn.shard_loading import Sharded
 from espalier.model.decoding import Decoding
-from espalier.model.load import load_policy, save_policy, whole_tensors
+from espalier.model.load import load_policy
+from espalier.model.save import save_policy, whole_tensors
 from espalier.model.settings import ModelSettings
 from espalier.rundir.checkpoints import save_whole
 from espalier.workers.learners import Learners, plan_together

@@ -1,4 +1,4 @@
-"""What a grader says, and the columns of a row that graded problems are read from."""
+"""What graders have in common: their verdict, their share of the cores, and the columns that they read."""
 
 import os
 import threading
@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from espalier.base.errors import InputError
+from espalier.base.errors import InputError, Unscored
 from espalier.data import find_column
+from espalier.sandbox.bubblewrap import Limits, Result
+from espalier.sandbox.python import run_script
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 
@@ -29,7 +31,7 @@ class ForkSafeSemaphore:
         self._semaphore.release()
 
 
-free_core = ForkSafeSemaphore(CORES)
+_free_core = ForkSafeSemaphore(CORES)
 """With more programs at once than cores, a right one could run out of time."""
 
 
@@ -44,6 +46,19 @@ class Grade:
     """For maths, what was taken as the answer."""
     found_by: str | None = None
     """How it was found: hashes, boxed, phrase or last_line."""
+
+
+def run_grader(file: str, job: Mapping[str, Any], limits: Limits, started: bytes) -> Result:
+    """In the sandbox. The script first writes `started`, before which no reply is to blame."""
+    try:
+        with _free_core:
+            result = run_script(file, job, limits)
+    except OSError as error:
+        raise Unscored(f"The sandbox failed: {error}") from None
+    if not result.stdout.startswith(started):
+        reason = result.stderr.decode(errors="replace").strip()[-200:] or result.ending
+        raise Unscored(f"The sandbox failed: {reason}")
+    return result
 
 
 def first_of(values: Mapping[str, Any], names: Sequence[str], default: Any = None) -> Any:

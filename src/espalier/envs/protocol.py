@@ -25,6 +25,12 @@ def add_reward(parts: Mapping[str, float] | None, reward: Reward) -> dict[str, f
     return {**parts, **{name: value + parts.get(name, 0) for name, value in named.items()}}
 
 
+def with_system(system: str, *messages: str | Message) -> list[Message]:
+    """An empty system message is left out. A string is the user's message."""
+    chat = [{"role": "user", "content": one} if isinstance(one, str) else one for one in messages]
+    return [{"role": "system", "content": system}, *chat] if system else chat
+
+
 class NamedContent(Identified):
     """A base for content that is no row, such as a folder. Its `fingerprint` is its identity."""
 

@@ -15,7 +15,7 @@ from espalier.base.errors import EspalierError, InputError, Unscored, first_line
 from espalier.chat.endpoint import KeyVariable, check_address, key_headers
 from espalier.chat.tool_calls import ToolCall
 from espalier.chat.tools import Tool, ToolError, tool
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 from espalier.envs.tool_env import make_call, read_calls
 
 UNSCORED = "The episode is unscored:"
@@ -74,16 +74,13 @@ class Remote(Env):
             **({"training": problem.training} if self._is_ours else {}),
         }
         self._tools: dict[str, Tool] = {}
-        seen = (await self._start()).observation
-        system = [{"role": "system", "content": self.settings.system}] * bool(self.settings.system)
+        seen, system = (await self._start()).observation, self.settings.system
         if self._is_ours:
             self._prefill = seen["prefill"]
-            return _own_observation({**seen, "messages": [*system, *seen["messages"]]})
+            return _own_observation({**seen, "messages": with_system(system, *seen["messages"])})
         await self._find_tools()
         schemas = [one.schema for one in self._tools.values()] or None
-        return Observation(
-            [*system, {"role": "user", "content": _as_text(seen)}], self._choices(), tools=schemas
-        )
+        return Observation(with_system(system, _as_text(seen)), self._choices(), tools=schemas)
 
     async def step(self, reply: Reply) -> Outcome:
         if self._is_ours:
@@ -101,11 +98,8 @@ class Remote(Env):
         try:
             result = await self._ask(self._client.step(self._action(reply)))
         except ToolError as error:
-            return Outcome(
-                0.0,
-                Observation([{"role": role, "content": f"Error: {error}"}], self._choices()),
-                metrics={"valid": 0},
-            )
+            told = Observation([{"role": role, "content": f"Error: {error}"}], self._choices())
+            return Outcome(0.0, told, metrics={"valid": 0})
         following = Observation([{"role": role, "content": _as_text(result.observation)}], self._choices())
         return Outcome(result.reward or 0.0, None if result.done else following, metrics={"valid": 1})
 
@@ -115,9 +109,8 @@ class Remote(Env):
 
     async def restore(self, snapshot: list[str]) -> None:
         self._said = [*snapshot]
-        self._prefill = (await self._ask(self._client.reset(**self._options, replay=snapshot))).observation[
-            "prefill"
-        ]
+        result = await self._ask(self._client.reset(**self._options, replay=snapshot))
+        self._prefill = result.observation["prefill"]
 
     async def close(self) -> None:
         if self._client is not None:
@@ -184,11 +177,9 @@ class Remote(Env):
             raise ToolError("Make one call in each turn.")
         arguments: dict[str, Any] = make_call(None, call, self._tools, self._tools)
         assert isinstance(call, ToolCall)
-        return (
-            {"type": "call_tool", "tool_name": call.name, "arguments": arguments}
-            if "tool_name" in self._fields()
-            else arguments
-        )
+        if "tool_name" in self._fields():
+            return {"type": "call_tool", "tool_name": call.name, "arguments": arguments}
+        return arguments
 
 
 @functools.cache

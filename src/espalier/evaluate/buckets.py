@@ -4,14 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from espalier.chat.messages import split_thinking
 from espalier.credit.rules import Credit
-from espalier.envs.math.extract import extract_answer
-from espalier.envs.math.normal import as_fraction, as_string, clean
 from espalier.trace.advantage import mean_of
 from espalier.trace.record import Decision, Tree
-
-_SHORT_REPLY_WORDS = 8
 
 
 @dataclass
@@ -72,13 +67,3 @@ def credit_by(rule: Credit, returns: Sequence[Sequence[float]]) -> list[float]:
         ]
     advantages = rule.advantages(Tree(decisions))
     return [mean_of(advantages.get(str(j), 0.0)) for j in range(len(returns))]
-
-
-def answer_symbol(output: str) -> str | None:
-    """What a message answers, or None. The last line of a long one is prose, which would never repeat."""
-    text = split_thinking(output)[1]
-    found = extract_answer(text)
-    if found is None or (found.found_by == "last_line" and len(text.split()) > _SHORT_REPLY_WORDS):
-        return None
-    cleaned = clean(found.text[:200])
-    return as_string(cleaned) if (number := as_fraction(cleaned)) is None else str(number)

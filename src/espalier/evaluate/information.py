@@ -47,9 +47,8 @@ def measure(policy: Policy, pairs: Sequence[Pair], decoding: Decoding, max_token
         for row, (_, thinking) in enumerate(pairs)
         for column in own
     }
-    for decision, found in logprobs_of(
-        policy, list(grid), Decoding(decoding.temperature), max_tokens
-    ).items():
+    logprobs = logprobs_of(policy, list(grid), Decoding(decoding.temperature), max_tokens)
+    for decision, found in logprobs.items():
         table[grid[decision]] = found.sum().item()
     return information_metrics(
         np.sum(parallel.gather_shares(table), axis=0),

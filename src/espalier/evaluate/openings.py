@@ -109,7 +109,7 @@ class Openings:
         try:
             await session.start()
             self._works = True
-            return digest(session.observation) if session.twin.opening_tells_problem else problem.id
+            return digest(session.observation) if session.instance.opening_tells_problem else problem.id
         finally:
             await session.close()
 

@@ -162,7 +162,7 @@ def row_at(place: int, count: int, seed: int) -> int:
 
 
 def generated(
-    env: Env, key: Sequence[object], tries: int, period: int | None, timeout: float = _TIMEOUT
+    env: Env, key: Sequence[object], tries: int, period: int | None, timeout: float
 ) -> Iterator[Problem]:
     """The different problems among so many whose seeds come from the key."""
     seeds = (derive_seed(*key, index) % _SEEDS for index in range(tries))

@@ -119,16 +119,13 @@ def score_trees(trees: Sequence[Tree], banks: int = 1) -> Score:
     }
     results = {index: fmean(own) for index, own in draws.items()}
     values, samples = list(results.values()), len(trees[0].episodes)
+    failed_by = Counter(episode.last.ending for episode in failed)
     details: dict[str, Any] = {
         "measure": "success" if is_rate else "return",
         "stderr": pstdev(values) / sqrt(len(values)),
         "unscored": unscored,
         **_unscored_by_cause(episodes),
-        **(
-            {"failed": len(failed), "failed_by": dict(Counter(e.last.ending for e in failed))}
-            if failed
-            else {}
-        ),
+        **({"failed": len(failed), "failed_by": dict(failed_by)} if failed else {}),
         **({"no_success_reported": silent} if (silent := len(scored) - len(measured)) else {}),
         "mean_return": fmean(returns.values()),
         **_replies(scored),

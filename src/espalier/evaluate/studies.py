@@ -10,7 +10,8 @@ import numpy as np
 
 from espalier.credit.rules import spread
 from espalier.credit.teams import centred
-from espalier.evaluate.buckets import Bucket, answer_symbol
+from espalier.envs.math.grader import answer_symbol
+from espalier.evaluate.buckets import Bucket
 from espalier.evaluate.statistics import p_against_zero
 
 RESAMPLES = 2000
@@ -109,7 +110,7 @@ def credit(buckets: Sequence[Bucket]) -> list[Row]:
     methods = dict.fromkeys(name for bucket in usable for name in bucket.alternatives[0].credit)
     given = {name: [[arm.credit[name] for arm in b.alternatives] for b in usable] for name in methods}
     given["second reference"] = [[q - fmean(second) for q in second] for _, second in references]
-    felt, rows = estimate([influence(bucket) for bucket in usable]), []
+    mean_influence, rows = estimate([influence(bucket) for bucket in usable]), []
     for name, credits in given.items():
         # A method that cannot tell the alternatives apart has no fidelity there, and is not excused.
         ranked = [
@@ -124,7 +125,7 @@ def credit(buckets: Sequence[Bucket]) -> list[Row]:
                 "excluded": len(buckets) - len(ranked),
                 "fidelity": estimate(ranked),
                 "variance": estimate([variance(own) for own in credits]),
-                "influence": felt,
+                "influence": mean_influence,
             }
         )
     return rows

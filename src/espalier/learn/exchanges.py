@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# Private, but the public collectives that these call have other names from one version of torch to the next.
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 GATHER, _SCATTER, _SWAP = "gather", "scatter", "swap"

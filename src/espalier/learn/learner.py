@@ -82,13 +82,9 @@ class Learner:
         old = self._old_logprobs(taught, len(parts) * self._settings.epochs, corrected)
         weights = importance_weights(loss, old) if corrected else {}
         relative = relative_shares(loss, {d: (shares or {}).get(d, 1.0) for d in counted}, parallel)
-        shared = reference, old, self._policy.version, weights, relative
+        shared, needed = (reference, old, self._policy.version, weights, relative), set(taught)
         updates = [
-            Update(
-                {d: advantages[d] for d in part},
-                [d for d in part if always or not is_zero(advantages[d])],
-                *shared,
-            )
+            Update({d: advantages[d] for d in part}, [d for d in part if d in needed], *shared)
             for part in parts
         ]
         updates = [update for update in updates if parallel.for_any(update.needed)] * self._settings.epochs

@@ -28,9 +28,8 @@ class Chunk:
 
 def chunks(policy: Policy, batch: MicroBatch) -> Iterator[Chunk]:
     """Learners that split a pass take turns at its replies."""
-    pairs = list(zip(batch.decisions, batch.readouts, strict=True))[
-        policy.parallel.place :: policy.parallel.width
-    ]
+    own = slice(policy.parallel.place, None, policy.parallel.width)
+    pairs = list(zip(batch.decisions[own], batch.readouts[own], strict=True))
     for constrained in (False, True):
         alike = [(d, nodes) for d, nodes in pairs if (d.allowed is not None) == constrained]
         limit = chunk_tokens(policy, [row for d, _ in alike for row in d.allowed or ()])

@@ -82,10 +82,8 @@ class OptimSettings(Settings):
         if step <= self.warmup:
             return self.lr * step / self.warmup
         done = min(1, (step - self.warmup - 1) / max(1, (self.schedule_steps or steps) - self.warmup))
-        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-            self.schedule
-        ]
-        return self.lr * (self.final_fraction + (1 - self.final_fraction) * left)
+        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * (self.final_fraction + (1 - self.final_fraction) * left[self.schedule])
 
 
 class CriticSettings(Settings):

@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from espalier.base.allocator import return_freed_memory
 from espalier.base.errors import InputError
 from espalier.learn.exchanges import Exchanges
-from espalier.learn.sharding import OuterWeights, ShardedPeers
+from espalier.learn.sharding import OuterWeights, ShardedContext
 from espalier.model.load import Placement, Weights
 from espalier.model.lora import layer_of
 from espalier.model.parallel import own_rows
@@ -59,9 +59,9 @@ class Sharded(Placement):
 
     @contextmanager
     def placing(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-        peers = policy.parallel = self._shard(policy, device, dtype)
+        parallel = policy.parallel = self._shard(policy, device, dtype)
         policy.masters = {name: one for name, one in policy.lm.named_parameters() if one.requires_grad}
-        with peers.whole_head(), ExitStack() as hooks:
+        with parallel.whole_head(), ExitStack() as hooks:
             for layer in _layers(policy.lm).values():
                 hooks.enter_context(
                     layer.register_forward_hook(lambda one, *_: self._note_freed(one.parameters()))
@@ -70,7 +70,7 @@ class Sharded(Placement):
             with torch.no_grad():  # a check may have broken off within a layer, which a whole pass mends
                 policy.features_of(np.zeros(2, dtype=np.int64))
         _check_width(policy, self._width)
-        peers.form_teams(self._width)
+        parallel.form_teams(self._width)
 
     def _emptied(self, lm: Any, dtype: torch.dtype) -> Any:
         for module in lm.modules():
@@ -95,7 +95,7 @@ class Sharded(Placement):
     def _own(self, weight: Tensor) -> slice:
         return own_rows(len(weight), self._rank, self._size)
 
-    def _shard(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> ShardedPeers:
+    def _shard(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> ShardedContext:
         lm, body, exchanges = policy.lm, policy.lm.base_model, Exchanges()
         if not (layers := _layers(lm)):
             raise InputError(f"{lm.name_or_path} has no layers that can be sharded. Set cluster.learners=1.")
@@ -123,7 +123,7 @@ class Sharded(Placement):
         outer.reshard()
         for buffer in lm.buffers():
             buffer.data = buffer.data.to(device)
-        return ShardedPeers(policy, outer, exchanges, device, dtype)
+        return ShardedContext(policy, outer, exchanges, device, dtype)
 
     def _fill(self, weight: Tensor, device: torch.device, dtype: torch.dtype) -> None:
         """FSDP cuts its rows out of a whole tensor. The others are never written, and are freed at once."""

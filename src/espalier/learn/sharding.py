@@ -57,7 +57,7 @@ class OuterWeights(nn.Module):
                 self(trained[0].new_zeros(()).requires_grad_()).backward()
 
 
-class ShardedPeers(ParallelContext):
+class ShardedContext(ParallelContext):
     def __init__(
         self, policy: Policy, outer: Any, exchanges: Exchanges, device: torch.device, dtype: torch.dtype
     ) -> None:

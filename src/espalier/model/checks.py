@@ -92,3 +92,17 @@ def check_embeds(place: str, model: Any, tokenizer: Any) -> None:
                 f"{token!r}. Use the model's own tokenizer, or save it again after "
                 "`model.resize_token_embeddings(len(tokenizer))`."
             )
+
+
+def check_loaded(place: str, report: dict[str, Any], within: str = "") -> None:
+    """transformers fills a weight at random if the files lack it."""
+    faults = {
+        "has no weights for": report["missing_keys"],
+        "has another shape than its config.json gives for": [one[0] for one in report["mismatched_keys"]],
+    }
+    for fault, keys in faults.items():
+        if key := min((key for key in keys if key.startswith(within)), default=None):
+            raise InputError(
+                f"{place} {fault} {key}. Name a causal language model whose files are all from one "
+                "`save_pretrained`."
+            )

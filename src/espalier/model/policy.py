@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from espalier.model.parallel import ALONE, ParallelContext
 from espalier.model.rotary import RotaryTables
 from espalier.model.routers import Routers
+from espalier.model.text_config import stop_ids_of
 from espalier.model.transfer import to_device
 from espalier.model.trie.layout import Layout
 from espalier.model.trie.prefix import AncestorStore, Prefix, SegmentStore
@@ -79,8 +80,7 @@ class Policy:
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = getattr(self.lm.generation_config, "eos_token_id", None)
-        return [ids] if isinstance(ids, int) else list(ids or ())
+        return stop_ids_of(self.lm.generation_config)
 
     def passes(self, decisions: Sequence[Decision], max_tokens: int) -> Iterator[tuple[MicroBatch, Tensor]]:
         """Micro-batches, each with a line of features for each node.
@@ -186,16 +186,10 @@ class Policy:
                 for start in range(prefix.enter(segment), depth, max_tokens):
                     own = slice(start, min(depth, start + max_tokens))
                     branch = Branch(np.arange(own.stop), start, segment.branches[0].table)
-                    run(
-                        segment.ancestors[own],
-                        segment.nodes[own],
-                        [branch],
-                        AncestorStore(prefix, segment, branch),
-                    )
-            yield (
-                segment,
-                run(segment.tokens, segment.nodes[depth:], segment.branches, SegmentStore(prefix, segment)),
-            )
+                    store: Store = AncestorStore(prefix, segment, branch)
+                    run(segment.ancestors[own], segment.nodes[own], [branch], store)
+            store = SegmentStore(prefix, segment)
+            yield segment, run(segment.tokens, segment.nodes[depth:], segment.branches, store)
 
     def _flat_passes(
         self, decisions: Sequence[Decision], max_tokens: int

@@ -1,7 +1,6 @@
-"""Fetching a model and its tokenizer through transformers, with one clear message if that fails."""
+"""Fetching a model and its tokenizer through transformers."""
 
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,17 +20,15 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.utils import cached_file
-from transformers.utils import logging as transformers_logging
 
-from espalier.base.errors import InputError, first_line
+from espalier.base.errors import InputError
 from espalier.model import checks
-from espalier.model.adapters import ADAPTER_CONFIG, BASE, Adapter, is_adapter
-from espalier.model.hardware import is_out_of_memory
+from espalier.model.adapters import ADAPTER_CONFIG, Adapter, is_adapter
+from espalier.model.source_errors import base_of, explained, quiet, without_report
 
 GENERATION_CONFIG = "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _NO_CLASSIFIER = "Set critic.name to a model that transformers can load as a token classifier."
-_NOT_FOUND = "It is no folder here either. Check the name first, then the network and your hub login."
 
 
 def find_adapter(name: str, revision: str | None = None) -> Adapter | None:
@@ -46,7 +43,7 @@ def find_adapter(name: str, revision: str | None = None) -> Adapter | None:
         found = isinstance(try_to_load_from_cache(name, ADAPTER_CONFIG, revision=revision), str)
     if not found:
         return None
-    with _explained(name):
+    with explained(name):
         unused = ["*/*", "*.gguf", "optimizer*"]
         return Adapter(Path(snapshot_download(name, revision=revision, ignore_patterns=unused)), name)
 
@@ -54,11 +51,11 @@ def find_adapter(name: str, revision: str | None = None) -> Adapter | None:
 def read_tokenizer(name: str, revision: str | None, key: str = "model.name") -> Any:
     adapter = find_adapter(name, revision)
     if adapter and not has_tokenizer(adapter.folder):
-        with _base_of(adapter) as base:
+        with base_of(adapter) as base:
             return read_tokenizer(*base, key)
     if not adapter:
         _read_config(name, revision, key)
-    with _explained(name, key, "Check its tokenizer's files."):
+    with explained(name, key, "Check its tokenizer's files."):
         source = adapter.folder if adapter else name
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
     checks.check_has_vocabulary(f"{key}={name}", tokenizer)
@@ -73,7 +70,7 @@ def read_configs(name: str, revision: str | None) -> tuple[Any, Any]:
     """Of the model, and of its generation."""
     if adapter := find_adapter(name, revision):
         adapter.peft_config()
-        with _base_of(adapter) as base:
+        with base_of(adapter) as base:
             config, generation = read_configs(*base)
         return config, own_generation(adapter.folder) or generation
     config = _read_config(name, revision)
@@ -86,7 +83,7 @@ def read_configs(name: str, revision: str | None) -> tuple[Any, Any]:
 
 def own_generation(folder: Path) -> Any:
     """That of an adapter which has one, or None. transformers and peft read only the base's."""
-    with _explained(str(folder)):
+    with explained(str(folder)):
         return GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG).is_file() else None
 
 
@@ -97,14 +94,14 @@ def read_model(name: str, revision: str | None, dtype: torch.dtype) -> Any:
     """
     if adapter := find_adapter(name, revision):
         adapter.peft_config()
-        with _base_of(adapter) as base:
+        with base_of(adapter) as base:
             model = read_model(*base, torch.float32)  # bf16 would round a small update away
         return merged(model, adapter)
     config = _read_config(name, revision)
     checks.check_causal(f"model.name={name}", config)
     kind = AutoModelForImageTextToText if checks.is_multimodal(config) else AutoModelForCausalLM
     unpack = {"quantization_config": Mxfp4Config(dequantize=True)} if checks.is_mxfp4(vars(config)) else {}
-    with _explained(name, fix="Check that it has all its weights' files, whole."), _without_report():
+    with explained(name, fix="Check that it has all its weights' files, whole."), without_report():
         model, report = kind.from_pretrained(
             name,
             revision=revision,
@@ -115,7 +112,7 @@ def read_model(name: str, revision: str | None, dtype: torch.dtype) -> Any:
             **unpack,
         )
         model.processor_files = _processor_files(name, revision) if checks.is_multimodal(config) else {}
-    _check_loaded(f"model.name={name}", report)
+    checks.check_loaded(f"model.name={name}", report)
     _make_savable(model.generation_config)
     return model
 
@@ -158,8 +155,8 @@ def read_value_model(name: str, revision: str | None) -> Any:
     """A token classifier with one label, in fp32. Its head is new unless the files have one."""
     with (
         as_whole(name, revision) as whole,
-        _explained(name, "critic.name", _NO_CLASSIFIER),
-        _without_report(),
+        explained(name, "critic.name", _NO_CLASSIFIER),
+        without_report(),
     ):
         model, report = AutoModelForTokenClassification.from_pretrained(
             whole,
@@ -170,7 +167,7 @@ def read_value_model(name: str, revision: str | None) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    _check_loaded(f"critic.name={name}", report, within=f"{model.base_model_prefix}.")
+    checks.check_loaded(f"critic.name={name}", report, within=f"{model.base_model_prefix}.")
     return model
 
 
@@ -186,7 +183,7 @@ def empty_model(name: str, revision: str | None, key: str) -> tuple[Any, Callabl
         kind, config.num_labels, fix = AutoModelForTokenClassification, 1, _NO_CLASSIFIER
 
     def build(dtype: torch.dtype) -> Any:
-        with _explained(name, f"{key}.name", fix):
+        with explained(name, f"{key}.name", fix):
             return kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
     return config, build
@@ -195,27 +192,13 @@ def empty_model(name: str, revision: str | None, key: str) -> tuple[Any, Callabl
 def _read_config(name: str, revision: str | None, key: str = "model.name") -> Any:
     if name.lower().endswith(".gguf"):
         raise InputError(f"{key}={name}: {checks.GGUF}")
-    with _explained(name, key):
+    with explained(name, key):
         values, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
     if not values:
         raise InputError(f"{key}={name} holds no config.json. Name a transformers model. {checks.GGUF}")
     checks.check_readable(f"{key}={name}", values)
-    with _explained(name, key, "Correct its config.json."):
+    with explained(name, key, "Correct its config.json."):
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-
-
-def _check_loaded(place: str, report: dict[str, Any], within: str = "") -> None:
-    """transformers fills a weight at random if the files lack it."""
-    faults = {
-        "has no weights for": report["missing_keys"],
-        "has another shape than its config.json gives for": [one[0] for one in report["mismatched_keys"]],
-    }
-    for fault, keys in faults.items():
-        if key := min((key for key in keys if key.startswith(within)), default=None):
-            raise InputError(
-                f"{place} {fault} {key}. Name a causal language model whose files are all from one "
-                "`save_pretrained`."
-            )
 
 
 def _processor_files(name: str, revision: str | None) -> dict[str, bytes]:
@@ -234,62 +217,3 @@ def _make_savable(generation: Any) -> None:
         generation.validate(strict=True)
     except ValueError:
         generation.do_sample = True
-
-
-@contextmanager
-def _base_of(adapter: Adapter) -> Iterator[tuple[str, str | None]]:
-    base = adapter.base
-    if Path(base[0]).resolve() == adapter.folder.resolve():
-        raise adapter.refusal(f"names itself as its base. Correct {BASE} in its {ADAPTER_CONFIG}.")
-    try:
-        yield base
-    except InputError as error:
-        cause = str(error).removeprefix("model.name=")
-        raise adapter.refusal(
-            f"needs its base. {cause} An adapter's base is named by {BASE} in its {ADAPTER_CONFIG}."
-        ) from error
-
-
-@contextmanager
-def _without_report() -> Iterator[None]:
-    """Of missing and unexpected weights, which we judge ourselves."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Without the progress bars of transformers, which would cut into ours."""
-    was_on = transformers_logging.is_progress_bar_enabled()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Cannot (en|dis)able progress bars")
-        transformers_logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            if was_on:
-                transformers_logging.enable_progress_bar()
-
-
-@contextmanager
-def _explained(name: str, key: str = "model.name", fix: str | None = None) -> Iterator[None]:
-    """`fix` is for a model that has been found, so that its name and the network are not to blame."""
-    path = Path(name)
-    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise InputError(f"{key}={name}: there is no such folder. Check the path.")
-    if path.is_dir() and not is_adapter(name) and not (path / "config.json").is_file():
-        fix = checks.GGUF if any(path.glob("*.gguf")) else "Name a folder with a saved model."
-        fix = "For a run, name a folder in its checkpoints." if (path / "summary.json").is_file() else fix
-        raise InputError(f"{key}={name} holds no config.json. {fix}")
-    try:
-        with quiet():
-            yield
-    except Exception as error:  # those of transformers, the hub and each file format share no base
-        if is_out_of_memory(error):
-            raise
-        fix = fix or ("Check its files." if path.is_dir() else _NOT_FOUND)
-        raise InputError(f"{key}={name} could not be loaded: {first_line(error)[:200]}. {fix}") from error

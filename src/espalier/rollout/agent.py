@@ -177,11 +177,8 @@ class Agent:
         )
         sample = await self._sampler.sample(request)
         decision.tokens, decision.logprobs, decision.entropy = sample.tokens, sample.logprobs, sample.entropy
-        decision.versions, decision.truncated, decision.routing = (
-            sample.versions,
-            sample.truncated,
-            sample.routing,
-        )
+        decision.versions, decision.truncated = sample.versions, sample.truncated
+        decision.routing = sample.routing
         return choices.texts[tuple(sample.tokens)] if choices else self.renderer.decode(sample.tokens)
 
     def _scripted(

@@ -59,12 +59,8 @@ class AgentBranch(Branch):
         return [replace(self, name=name, env_state=env_state, depth=self.depth + 1) for name in names]
 
     async def take_turn(self, given: Given) -> None:
-        agent, session, observation, before = (
-            self._agent,
-            self.session,
-            self.session.observation,
-            self.memory.last,
-        )
+        agent, session, before = self._agent, self.session, self.memory.last
+        observation = session.observation
         self.decisions.append(decision := self.group.new_decision(self.name, before))
         decision.context, decision.messages = self._context, observation.chat
         decision.state = observation.state or shown_state(decision, observation.prefill)
@@ -74,9 +70,9 @@ class AgentBranch(Branch):
         decision.untrained = "opponent" if observation.is_opponents else None
         seed = self._seed(decision.id)
         await session.depict(decision, "picture")
-        if (reply := given.reply(decision, agent, observation, self._next_memory.tools)) is None:
+        if (reply := given.reply(decision, agent, observation, tools)) is None:
             scripted = await session.scripted(player, seed) if (player := self._settings.player) else None
-            reply = await agent.reply(decision, observation, seed, self._next_memory.tools, scripted)
+            reply = await agent.reply(decision, observation, seed, tools, scripted)
         record_outcome(decision, outcome := await session.step(reply))
         if self.is_playout:
             await self._play_out(decision, outcome.observation is None)

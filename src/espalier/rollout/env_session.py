@@ -49,7 +49,7 @@ class EnvSession:
         """The model has no part in this, so an episode that fails here is unscored."""
         try:
             self._env = await self._env_host.open(self._make_env)
-            self.twin, self.kind = self._env.env, type(self._env.env)
+            self.instance, self.kind = self._env.env, type(self._env.env)
             self._observations.append(await self._call("reset", self._problem))
             if env_state is not None:
                 await self._go_to(env_state)
@@ -81,7 +81,7 @@ class EnvSession:
         arguments = player, self.observation, Random(seed)
         try:
             if player == "random" and await self._answers_to_any_name():  # so that player is not random
-                text = Env.scripted(self.twin, *arguments)
+                text = Env.scripted(self.instance, *arguments)
             else:
                 text = await self._call("scripted", *arguments)
         except Failure as failure:

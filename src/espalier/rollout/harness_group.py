@@ -15,7 +15,7 @@ from espalier.rollout.episode_cache import EpisodeCache
 from espalier.rollout.failures import fail
 from espalier.rollout.group import Branch, Group
 from espalier.rollout.proxy import recording_proxy
-from espalier.rollout.replay import ForkPoint, Given
+from espalier.rollout.replay import Given
 from espalier.rollout.session import RecordingSession
 from espalier.trace.notes import HARNESS_IS_NOT_FORKED, NO_FORK
 from espalier.trace.record import Decision, Tree
@@ -60,9 +60,6 @@ class HarnessGroup(Group[Trial]):
         async with recording_proxy() as proxy:
             self._proxy, self._cache = proxy, cache
             return await self._play_starts()
-
-    async def fork(self, point: ForkPoint) -> Tree:
-        raise InputError(HARNESS_IS_NOT_FORKED)
 
     async def run_trial(self, number: int) -> list[Decision]:
         if stored := self._cache.take(self.problem, self.index, number):
@@ -114,10 +111,8 @@ class HarnessGroup(Group[Trial]):
             last.error = verdict.error or f"The trial ended with {verdict.ending} and no reward"
         if is_dropped:
             last.rewards = None
-        last.metrics, last.notes = (
-            verdict.metrics,
-            {**last.notes, **verdict.notes, NO_FORK: HARNESS_IS_NOT_FORKED},
-        )
+        last.metrics = verdict.metrics
+        last.notes = {**last.notes, **verdict.notes, NO_FORK: HARNESS_IS_NOT_FORKED}
 
 
 def _branches(decisions: list[Decision]) -> int:

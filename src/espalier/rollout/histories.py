@@ -60,9 +60,8 @@ class Histories:
             kept, bridge = self._renderer.bridge(
                 follows.tokens, new, question.prefill, tools, system=system, called=called, limit=limit
             )
-            context = (ids if len(kept) == len(follows.tokens) else follows.context.extend(kept)).extend(
-                bridge
-            )
+            history = ids if len(kept) == len(follows.tokens) else follows.context.extend(kept)
+            context = history.extend(bridge)
         else:
             opening = self._renderer.opening(messages, question.prefill, tools, limit=limit)
             follows, context = None, self._openings.setdefault(opening, Tokens(opening))

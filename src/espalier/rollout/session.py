@@ -216,9 +216,8 @@ class RecordingSession(Session):
             decision.notes = {**decision.notes, "follows": prompt.follows and prompt.follows.id}
             if is_aside:
                 decision.role = "side"
-                decision.untrained = decision.untrained or (
-                    None if self._settings.train_side_calls else "side"
-                )
+                if not self._settings.train_side_calls:
+                    decision.untrained = decision.untrained or "side"
         return [decision for _, decision in self._replies]
 
     async def _record(

@@ -7,7 +7,7 @@ from espalier.base.calls import Failure
 from espalier.base.errors import EspalierError, Unscored
 from espalier.chat.endpoint import Endpoint
 from espalier.chat.messages import split_thinking
-from espalier.envs.protocol import Observation, Reply
+from espalier.envs.protocol import Observation, Reply, with_system
 from espalier.rollout.agent import Agent, Memory
 from espalier.rollout.roles import TeamSettings
 from espalier.rollout.settings import RolloutSettings
@@ -21,10 +21,9 @@ def role_view(graph: TeamSettings, name: str, problem: Observation, said: Mappin
     rules = [str(m.get("content", "")) for m in problem.chat if m["role"] == "system" and answers]
     turns = [m for m in problem.chat if m["role"] != "system" and role.sees_problem]
     question = str(turns.pop().get("content", "")) if turns and turns[-1]["role"] == "user" else ""
-    system = _paragraphs(role.system, *rules)
     user = _paragraphs(question, *(said.get(ancestor, "") for ancestor in graph.ancestors(name)))
     return Observation(
-        [*[{"role": "system", "content": system}] * bool(system), *turns, {"role": "user", "content": user}],
+        with_system(_paragraphs(role.system, *rules), *turns, user),
         choices=problem.choices if answers else None,
         prefill=problem.prefill * answers if role.prefill is None else role.prefill,
         tools=problem.tools if role.tool_turns else None,

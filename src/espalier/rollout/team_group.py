@@ -175,17 +175,17 @@ class TeamGroup(Group[TeamBranch]):
         return await self._opening
 
     async def score(self, branches: Sequence[TeamBranch]) -> None:
-        """Each answer is graded once, on a mark of its own, since only an episode's end carries reward."""
+        """Each answer is graded once, on a decision of its own, as only an episode's end carries reward."""
         answered = [branch for branch in branches if branch.is_answered]
         answers = list(dict.fromkeys(answer for branch in answered for answer in branch.answers))
-        marks = dict(zip(answers, await asyncio.gather(*map(self._mark, answers)), strict=True))
+        grades = dict(zip(answers, await asyncio.gather(*map(self._grade, answers)), strict=True))
         ended = [(branch.decisions[-1], branch.unanswered) for branch in branches if branch.unanswered]
-        await self.shared.add_group_rewards(self.problem, [*marks.values(), *ended])
+        await self.shared.add_group_rewards(self.problem, [*grades.values(), *ended])
         for branch in answered:
-            _settle(branch.decisions[-1], [marks[answer][0] for answer in branch.answers], self.team)
+            _settle(branch.decisions[-1], [grades[answer][0] for answer in branch.answers], self.team)
 
-    async def _mark(self, answer: _Answer) -> Ending:
-        mark, session = Decision(id="mark"), self.shared.session(self.problem)
+    async def _grade(self, answer: _Answer) -> Ending:
+        grade, session = Decision(id="grade"), self.shared.session(self.problem)
         try:
             async with self.shared.concurrency:
                 try:
@@ -194,31 +194,31 @@ class TeamGroup(Group[TeamBranch]):
                 finally:
                     await session.close()
         except Failure as failure:
-            fail(mark, failure)
-            return mark, session.replies
+            fail(grade, failure)
+            return grade, session.replies
         if outcome.observation is not None:
             raise InputError(
                 f"A team answers once, but {session.kind.__name__} asks for another turn. "
                 "Use an environment with one turn, or set team=null."
             )
-        record_outcome(mark, outcome)
-        return mark, session.replies
+        record_outcome(grade, outcome)
+        return grade, session.replies
 
 
-def _settle(last: Decision, marks: Sequence[Decision], team: Team) -> None:
+def _settle(last: Decision, grades: Sequence[Decision], team: Team) -> None:
     last.ending = "done"
-    if lost := [m for m in marks if m.rewards is None] or [m for m in marks if m.error is not None]:
+    if lost := [g for g in grades if g.rewards is None] or [g for g in grades if g.error is not None]:
         last.rewards, last.ending, last.error = lost[0].rewards, lost[0].ending or "done", lost[0].error
         return
-    feedback = dict.fromkeys(mark.notes[FEEDBACK] for mark in marks if FEEDBACK in mark.notes)
+    feedback = dict.fromkeys(grade.notes[FEEDBACK] for grade in grades if FEEDBACK in grade.notes)
     add_note(last, FEEDBACK, "\n".join(feedback))
-    last.metrics = {**last.metrics, **_means([mark.metrics for mark in marks])}
-    if len(marks) == 1:
-        last.rewards, last.success = marks[0].rewards, marks[0].success
+    last.metrics = {**last.metrics, **_means([grade.metrics for grade in grades])}
+    if len(grades) == 1:
+        last.rewards, last.success = grades[0].rewards, grades[0].success
     elif team.graph.combine == "mean":
-        last.rewards = _means([mark.rewards or {} for mark in marks])
+        last.rewards = _means([grade.rewards or {} for grade in grades])
     else:
-        right = [sum((m.rewards or {}).values()) >= 1 if m.success is None else m.success for m in marks]
+        right = [sum((g.rewards or {}).values()) >= 1 if g.success is None else g.success for g in grades]
         last.success = 2 * sum(right) > len(right)
         last.rewards = {"reward": float(last.success)}
 

@@ -1,8 +1,9 @@
 """Keeps each session on one replica, whose cache holds its history."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from cachetools import LRUCache
 
 _REMEMBERED = 100_000
 
@@ -11,7 +12,7 @@ class Pins:
     def __init__(self, replicas: int, first: int = 0) -> None:
         """Of replicas that are equally busy, sessions take one after the other, from `first`."""
         self._busy, self._next = [0] * replicas, first
-        self._replicas: OrderedDict[str, int] = OrderedDict()
+        self._replicas = LRUCache[str, int](_REMEMBERED)
 
     @contextmanager
     def using(self, session: str) -> Iterator[int]:
@@ -20,9 +21,6 @@ class Pins:
             order = ((self._next + offset) % len(self._busy) for offset in range(len(self._busy)))
             self._replicas[session] = min(order, key=self._busy.__getitem__)
             self._next = self._replicas[session] + 1
-            if len(self._replicas) > _REMEMBERED:
-                self._replicas.popitem(last=False)
-        self._replicas.move_to_end(session)
         self._busy[replica := self._replicas[session]] += 1
         try:
             yield replica

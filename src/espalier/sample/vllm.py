@@ -49,7 +49,7 @@ class VllmSampler:
         self._under_way = Counter[bool]()
         """Requests, by whether they can go on after a break."""
         self._is_asleep = self._is_receiving = False
-        self._naps = 0
+        self._times_slept = 0
         self._pins = Pins(settings.data_parallel)
         self.tokens_computed = 0
 
@@ -58,11 +58,11 @@ class VllmSampler:
             await self._running()
 
     async def sample(self, request: Request) -> Sample:
-        row, losses, naps = Row(request), 0, self._naps
+        row, losses, times_slept = Row(request), 0, self._times_slept
         with self._pins.using(request.session) as rank:
             while not row.finished:
                 async with self._concurrency:
-                    server = await self._ready(naps)
+                    server = await self._ready(times_slept)
                     try:
                         await self._extend(server, row, rank)
                     except EngineLost as error:
@@ -96,7 +96,7 @@ class VllmSampler:
     async def sleep(self) -> None:
         """Its weights move to the host's memory and its cache is dropped, until a new request or push."""
         async with self._changing:
-            self._naps += 1
+            self._times_slept += 1
             if (server := self._server) is not None and not self._is_asleep:
                 with self._guarding(server):
                     await self._pause(server)
@@ -135,12 +135,12 @@ class VllmSampler:
         self._server, self._is_asleep = None, False
         self._files.close()
 
-    async def _ready(self, naps: int) -> Server:
+    async def _ready(self, times_slept: int) -> Server:
         """A reply from before the last sleep was abandoned, and must not wake it beside a busy learner."""
         deadline = time.monotonic() + self._settings.timeout
         while time.monotonic() < deadline:
             async with self._changing:
-                is_waiting = self._is_receiving or (self._is_asleep and naps < self._naps)
+                is_waiting = self._is_receiving or (self._is_asleep and times_slept < self._times_slept)
                 if not is_waiting and (server := await self._running()) is not None:
                     with self._guarding(server):
                         await self._wake(server)

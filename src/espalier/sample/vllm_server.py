@@ -28,7 +28,7 @@ from espalier.sample.settings import SamplerSettings
 BASE = "base"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Its input is a pipe from us, whose closing ends every process of the group.
-_LEASH = 'exec 3<&0; (read line <&3; kill -9 0) & "$@" < /dev/null; kill -9 0'
+_END_WITH_PARENT = 'exec 3<&0; (read line <&3; kill -9 0) & "$@" < /dev/null; kill -9 0'
 _VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause it and reload its weights
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -141,7 +141,7 @@ class Server:
         variables = {**_VARIABLES, **variables, **_search_paths(command[0], self._folder.name)}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                ["sh", "-c", _LEASH, "sh", *command, *arguments, "--uds", address],
+                ["sh", "-c", _END_WITH_PARENT, "sh", *command, *arguments, "--uds", address],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -195,7 +195,7 @@ class Server:
         return self._complaint()
 
     def close(self) -> None:
-        with self._process:  # closes the leash
+        with self._process:  # closes its input
             pass
         self._folder.cleanup()
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from espalier.model.load import whole_tensors
 from espalier.model.policy import Policy
+from espalier.model.save import whole_tensors
 from espalier.sample.nccl import Broadcaster
 
 Info = dict[str, Any]

@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from espalier.model.adapters import Adapter, is_adapter
-from espalier.model.load import load_policy, save_policy
+from espalier.model.load import load_policy
 from espalier.model.lora import other_options
+from espalier.model.save import save_policy
 from espalier.model.settings import ModelSettings
 from espalier.model.source import as_whole, read_configs
 from espalier.sample.settings import SamplerSettings

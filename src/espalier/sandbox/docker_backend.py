@@ -133,13 +133,11 @@ def provide_image(settings: SandboxSettings, name: str, context: Path | None, se
 def export_image(settings: SandboxSettings, name: str, file: IO[bytes]) -> dict[str, Any]:
     """Writes its files as a tar archive, and returns its config."""
     with _engine(settings) as api:
-        container = api.create_container(name, entrypoint=["true"], labels=[LABEL], use_config_proxy=False)[
-            "Id"
-        ]
+        made = api.create_container(name, entrypoint=["true"], labels=[LABEL], use_config_proxy=False)
         try:
-            file.writelines(api.export(container))
+            file.writelines(api.export(made["Id"]))
         finally:
-            api.remove_container(container, force=True)
+            api.remove_container(made["Id"], force=True)
         return dict(api.inspect_image(name)["Config"] or {})
 
 

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 60
-_USUAL_START = 30
+_USUAL_START = _SECONDS_TO_TIDY = 30
 _THROTTLED = re.compile(r"(?i)pull QPS exceeded|too ?many ?requests|rate limit|rate exceeded")
 _PASSING = re.compile(
     r"(?i)i/o timeout|handshake timeout|Client\.Timeout|deadline exceeded|context canceled|\bEOF\b"
@@ -107,13 +107,13 @@ class Clock:
             _log.warning("%s waiting to start (%s so far). %s", count, duration(now - min(since)), error)
 
 
-def retrying(function: Callable[[], T], seconds: float = 30) -> T:
+def retrying(function: Callable[[], T]) -> T:
     """For tidying up, which is not worth a long wait."""
     start = time.monotonic()
     while True:
         try:
             return function()
         except NotReady as error:
-            if (elapsed := time.monotonic() - start) > seconds:
+            if (elapsed := time.monotonic() - start) > _SECONDS_TO_TIDY:
                 raise
             time.sleep(error.pause(elapsed))

@@ -38,8 +38,8 @@ def routes_by_node(paths: Iterable[tuple[Decision, NDArray[np.int64]]], nodes: i
     for decision, path in paths:
         for start, routes in _records(decision):
             found = np.full((nodes, *routes.shape[1:]), -1, np.int16) if found is None else found
-            covered = path[start : start + len(routes)]
-            found[covered] = routes[: len(covered)]
+            own = path[start : start + len(routes)]
+            found[own] = routes[: len(own)]
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from espalier.config.model import Config
 from espalier.credit.rules import signal
 from espalier.rollout.failures import successes
-from espalier.rollout.functions.mishaps import dropped_forks
+from espalier.rollout.functions.warnings import dropped_forks
 from espalier.trace.record import Episode, Tree
 from espalier.workers.rollouts import Rollouts
 

@@ -10,7 +10,7 @@ from espalier.config.checks import check_rate_lasts
 from espalier.config.model import Config
 from espalier.evaluate.mixture import Mixture
 from espalier.learn.critic import Critic, describe_states
-from espalier.model.load import save_policy
+from espalier.model.save import save_policy
 from espalier.rollout.event_loop import EventLoop
 from espalier.rundir.checkpoints import CRITIC, OPTIMIZER, read_state
 from espalier.trace.record import Decision, Tree

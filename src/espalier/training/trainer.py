@@ -18,7 +18,7 @@ from espalier.envs.protocol import Observation
 from espalier.evaluate.information import sample_pairs
 from espalier.evaluate.score import Score
 from espalier.rollout.failures import rank_failures_last
-from espalier.rollout.functions.mishaps import NoForkMatched, note_dropped
+from espalier.rollout.functions.warnings import NoForkMatched, note_dropped
 from espalier.rollout.replay import ForkPoint
 from espalier.rundir.checkpoints import STATE, read_state, save_whole
 from espalier.rundir.directory import RunDirectory
@@ -109,7 +109,7 @@ class Trainer:
                 played = self._models.rollouts.fork(problem, point, key, self.step)
             except NoForkMatched as error:
                 note_dropped(decision, error.reasons)
-                self._models.rollouts.mishaps.see(tree)
+                self._models.rollouts.function_warnings.see(tree)
                 return []
         new = played.decisions[len(point.path) - 1 :]
         tree.reset([*tree.decisions, *new])

@@ -18,7 +18,7 @@ from espalier.learn.distillation import Comparison, follow
 from espalier.learn.gradient import kl_estimate
 from espalier.learn.learner import Learner
 from espalier.learn.scoring import logprobs_of
-from espalier.model.load import gathered, save_policy
+from espalier.model.save import gathered, save_policy
 from espalier.rundir.checkpoints import OPTIMIZER, TEACHER, read_state
 from espalier.sample.protocol import TRAINED
 from espalier.sample.vllm_proof import Probe

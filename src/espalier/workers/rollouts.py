@@ -23,7 +23,7 @@ from espalier.rollout.broken_tools import BrokenTools
 from espalier.rollout.env_session import EnvSession
 from espalier.rollout.episode_cache import NO_CACHE, EpisodeCache
 from espalier.rollout.event_loop import EventLoop
-from espalier.rollout.functions.mishaps import Mishaps
+from espalier.rollout.functions.warnings import FunctionWarnings
 from espalier.rollout.replay import ForkPoint
 from espalier.rollout.settings import NO_FORKS
 from espalier.rollout.team import Team, role_view
@@ -47,7 +47,7 @@ class Rollouts:
         self._config, self._loop, self.worker, self._logprobs = config, loop, worker, logprobs
         self.tokens_computed = 0
         """By the samplers, so far."""
-        self._broken_tools, self.mishaps = BrokenTools(), Mishaps()
+        self._broken_tools, self.function_warnings = BrokenTools(), FunctionWarnings()
 
     async def play_one(self, request: GroupRequest) -> Tree:
         tree, tokens = await self.worker.play(request)
@@ -55,7 +55,7 @@ class Rollouts:
             decision.part = request.problem.part
         self.tokens_computed += tokens
         self._broken_tools.see(tree)
-        self.mishaps.see(tree)
+        self.function_warnings.see(tree)
         return tree
 
     def evaluate(

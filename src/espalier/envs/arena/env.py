@@ -12,7 +12,7 @@ from espalier.base.keys import derive_seed
 from espalier.base.locations import PluginName
 from espalier.base.plugins import describe_error, load_object
 from espalier.envs.arena.game import Game, count_players
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 
 _TRIAL_GAMES, _TRIAL_TURNS = 4, 12
 
@@ -143,9 +143,8 @@ class TextArena(Env):
 
     def _observe(self) -> Observation:
         """TextArena's text for a player holds all that this player may know of the game so far."""
-        system = [{"role": "system", "content": self.settings.system}] * bool(self.settings.system)
         return Observation(
-            [*system, {"role": "user", "content": self._game.text}],
+            with_system(self.settings.system, self._game.text),
             prefill=self.settings.prefill,
             is_whole=True,
             is_opponents=self._game.player != self._seat,

@@ -15,7 +15,7 @@ from espalier.envs.code.program import ignores_arguments
 from espalier.envs.code.rewards import called_with_arguments, example_of, is_shown, reward_for
 from espalier.envs.code.rows import read_tests
 from espalier.envs.grade import first_of, text_of
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 from espalier.sandbox.bubblewrap import Limits, require_sandbox
 
 _log = logging.getLogger(__name__)
@@ -78,9 +78,8 @@ class Code(Env):
 
     def reset(self, problem: Problem) -> Observation:
         self._problem = problem.content
-        system = [{"role": "system", "content": self.settings.system}] * bool(self.settings.system)
-        user = {"role": "user", "content": problem.content["question"]}
-        return Observation([*system, user], prefill=self.settings.prefill)
+        chat = with_system(self.settings.system, problem.content["question"])
+        return Observation(chat, prefill=self.settings.prefill)
 
     async def step(self, reply: Reply) -> Outcome:
         with own_time_limit():  # waiting for a core is not the program's fault

@@ -9,13 +9,12 @@ import textwrap
 from collections.abc import Sequence
 from types import CodeType
 
-from espalier.base.errors import InputError
+from espalier.base.errors import InputError, Unscored
 from espalier.envs.code import runner
-from espalier.envs.code.program import extract_program, names_in, parsing
-from espalier.envs.grade import Grade, free_core
+from espalier.envs.code.program import DEFINITIONS, extract_program, names_in, parsing
+from espalier.envs.grade import Grade, run_grader
 from espalier.sandbox import bubblewrap
 from espalier.sandbox.bubblewrap import Limits
-from espalier.sandbox.python import run_script
 
 
 def grade_code(
@@ -59,13 +58,9 @@ def run_tests(
         "started": started,
     }
     try:
-        with free_core:
-            result = run_script(runner.__file__, job, limits)
-    except OSError as error:
-        return Grade(None, f"the sandbox failed: {error}"), none
-    if not result.stdout.startswith(started):
-        reason = result.stderr.decode(errors="replace").strip()[-200:] or result.ending
-        return Grade(None, f"the sandbox failed: {reason}"), none
+        result = run_grader(runner.__file__, job, limits, started)
+    except Unscored as error:
+        return Grade(None, str(error)), none
     if result.ending != "exited":
         return Grade(0.0, "out of time" if result.ending == "timeout" else "too much output"), none
     if fault := re.search(rb"\nfault: (\w{1,80})\n\Z", result.stdout):
@@ -109,15 +104,7 @@ def _asserting(body: list[ast.stmt], label: str) -> list[ast.stmt]:
     for function in (statement for statement in body if isinstance(statement, ast.FunctionDef)):
         if function.name.startswith("test") and function.name not in used and not function.args.args:
             result += ast.parse(f"{function.name}()").body
-    idle = (
-        ast.FunctionDef,
-        ast.AsyncFunctionDef,
-        ast.ClassDef,
-        ast.Import,
-        ast.ImportFrom,
-        ast.Assign,
-        ast.Pass,
-    )
+    idle = (*DEFINITIONS, ast.Import, ast.ImportFrom, ast.Assign, ast.Pass)
     if all(isinstance(statement, idle) for statement in result):
         raise InputError(
             f"{label} is empty or only defines things, so any program would pass it. "

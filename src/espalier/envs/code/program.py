@@ -15,7 +15,7 @@ _FENCE = re.compile(r"(?:^[ \t]*(?:```+|~~~+)|```(?=py))[ \t]*([\w+-]*)[ \t]*\r?
 _DEFINITION = re.compile(
     r"^[ \t]*(?:(?:async[ \t]+)?def|class)[ \t]+(\w+)|^[ \t]*(\w+)[ \t]*=[ \t]*lambda\b", re.MULTILINE
 )
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _parsing = ForkSafeSemaphore(1)
 
 
@@ -71,10 +71,10 @@ def _blocks(text: str) -> list[str]:
 def _support(block: str) -> str:
     """A block without what only tries its functions out. As it may be a draft, any statement may fail."""
     body = _statements(block)
-    functions = {statement.name: statement for statement in body if isinstance(statement, _FUNCTIONS)}
+    functions = {statement.name: statement for statement in body if isinstance(statement, DEFINITIONS)}
     needed = {name for function in functions.values() for name in names_in(function)} | functions.keys()
     variables = needed & {
-        name for s in body if not isinstance(s, _FUNCTIONS) for name in names_in(s, ast.Store)
+        name for s in body if not isinstance(s, DEFINITIONS) for name in names_in(s, ast.Store)
     }
     kept: list[ast.stmt] = []
     for statement in body:
@@ -82,7 +82,7 @@ def _support(block: str) -> str:
         is_trial = called & {*functions, "print", "input"} and not names_in(statement) & variables
         if isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
             kept.append(statement)
-        elif isinstance(statement, _FUNCTIONS) or not is_trial:
+        elif isinstance(statement, DEFINITIONS) or not is_trial:
             kept.append(ast.Try([statement], [ast.ExceptHandler(None, None, [ast.Pass()])], [], []))
     return "".join(f"{ast.unparse(statement)}\n" for statement in kept)
 

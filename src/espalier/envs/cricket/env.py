@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -17,7 +18,7 @@ from espalier.envs.cricket.game import TOOLS, Game
 from espalier.envs.cricket.opponents import ModelOpponent, read_record
 from espalier.envs.cricket.settings import CricketSettings
 from espalier.envs.cricket.table import PHASES
-from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, Observation, Outcome, Problem, Reply, with_system
 from espalier.envs.tool_env import read_calls
 
 PACKS = {"easy": 5, "medium": 20, "hard": 50}
@@ -90,16 +91,11 @@ class Cricket(Env):
             settings.variant == "per_over",
             settings.tools == "all",
         )
-        if settings.protocol == "choice":
-            return self._observe("user")
         seen = self._observe("user")
-        system = {"role": "system", "content": views.system_prompt(self.game)}
-        return Observation(
-            [system, *seen.chat],
-            tools=[tool.schema for tool in self.game.tools.values()],
-            legal_tools=seen.legal_tools,
-            fields=seen.fields,
-        )
+        if settings.protocol == "choice":
+            return seen
+        tools = [tool.schema for tool in self.game.tools.values()]
+        return replace(seen, messages=with_system(views.system_prompt(self.game), *seen.chat), tools=tools)
 
     def step(self, reply: Reply) -> Outcome | Awaitable[Outcome]:
         return self._wait_for_turn(reply) if self.settings.opponent == "llm_live" else self.take_turn(reply)

@@ -78,9 +78,8 @@ class Table:
         members: list[list[Ball]] = [[], [], [], []]
         chances = self.chances(state)
         for ball in sorted(chances, key=lambda ball: (ball.runs, ball)):
-            members[0 if ball.wicket else 3 if ball.boundary else 1 if ball.kind == "legal" else 2].append(
-                ball
-            )
+            group = 0 if ball.wicket else 3 if ball.boundary else 1 if ball.kind == "legal" else 2
+            members[group].append(ball)
         sums = [list(accumulate(chances[ball] for ball in own)) for own in members]
         return [Group(max(total, default=0.0), own, total) for own, total in zip(members, sums, strict=True)]
 

@@ -9,9 +9,8 @@ from espalier.base.errors import InputError, import_extra, suggest
 from espalier.base.locations import PluginName
 from espalier.base.plugins import describe_error, load_object
 from espalier.base.settings import Positive
-from espalier.chat.messages import Message
 from espalier.envs.gym.text import from_ansi, from_value
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 
 SEED_RANGE = 2**32  # many environments pass their seed on to NumPy's legacy generator
 
@@ -58,8 +57,7 @@ class Gym(Env):
         first = self._world.reset(seed=problem.seed % SEED_RANGE)
         if not (isinstance(first, tuple) and len(first) == 2):
             raise InputError(f"env.id={self.settings.id}: reset() must return (observation, info).")
-        system = [{"role": "system", "content": self.settings.system}] if self.settings.system else []
-        return self._observe(first[0], system)
+        return self._observe(first[0], self.settings.system)
 
     def step(self, reply: Reply) -> Outcome:
         if self._actions is not None and reply.text not in self._actions:
@@ -75,7 +73,7 @@ class Gym(Env):
         if terminated or truncated or self._turns == self.settings.max_turns:
             success = info.get("is_success")
             return Outcome(float(reward), success=None if success is None else bool(success))
-        return Outcome(float(reward), self._observe(value, []))
+        return Outcome(float(reward), self._observe(value))
 
     def scripted(self, player: str, observation: Observation, rng: Random) -> str | None:
         if player == "random" and self._actions is None:
@@ -107,14 +105,14 @@ class Gym(Env):
         if world is not None:
             world.close()
 
-    def _observe(self, value: object, before: list[Message]) -> Observation:
+    def _observe(self, value: object, system: str = "") -> Observation:
         if not isinstance(value, str) and self._world.render_mode == "ansi":
             screen = self._world.render()
             text = from_ansi(screen if isinstance(screen, str) else screen.getvalue())
         else:
             text = from_value(value)
         choices = None if self._actions is None else tuple(self._actions)
-        return Observation([*before, {"role": "user", "content": text}], choices)
+        return Observation(with_system(system, text), choices)
 
 
 def _make(settings: GymSettings) -> Any:

@@ -12,7 +12,7 @@ from espalier.base.errors import InputError, Unscored
 from espalier.data import read_rows
 from espalier.envs.grade import text_of
 from espalier.envs.math.grader import SECONDS, grade_math, read_answer
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 
 _log = logging.getLogger(__name__)
 
@@ -60,9 +60,8 @@ class Math(Env):
 
     def reset(self, problem: Problem) -> Observation:
         self._answer = problem.content["answer"]
-        system = [{"role": "system", "content": self.settings.system}] * bool(self.settings.system)
-        user = {"role": "user", "content": problem.content["question"]}
-        return Observation([*system, user], prefill=self.settings.prefill)
+        chat = with_system(self.settings.system, problem.content["question"])
+        return Observation(chat, prefill=self.settings.prefill)
 
     async def step(self, reply: Reply) -> Outcome:
         with own_time_limit():  # waiting for a core is not the answer's fault

@@ -15,6 +15,7 @@ from espalier.envs.math.normal import as_fraction, as_string, clean
 
 SECONDS = 5.0
 _LONGEST_REPLY = 1_000_000
+_SHORT_REPLY_WORDS = 8
 _NAMED = re.compile(r"(\\?[A-Za-z]+(?:_\w+|_\{\w+\})?)\s*(?:=|\\in\b)(.*)", re.DOTALL)
 _BASE = re.compile(r"(?<=\d)_(\d+)")
 
@@ -58,6 +59,16 @@ def read_answer(values: Mapping[str, Any]) -> str:
             f"the answer is longer than {LONGEST_ANSWER} characters. Give the final answer alone, or box it."
         )
     return expected
+
+
+def answer_symbol(output: str) -> str | None:
+    """What a message answers, or None. The last line of a long one is prose, which would never repeat."""
+    text = split_thinking(output)[1]
+    found = extract_answer(text)
+    if found is None or (found.found_by == "last_line" and len(text.split()) > _SHORT_REPLY_WORDS):
+        return None
+    cleaned = clean(found.text[:200])
+    return as_string(cleaned) if (number := as_fraction(cleaned)) is None else str(number)
 
 
 def _compare(gold: str, given: str, seconds: float) -> str:

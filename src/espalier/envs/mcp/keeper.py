@@ -17,9 +17,7 @@ def _keep(owner: int, command: list[str]) -> None:
         server = subprocess.Popen(command)
     except OSError as error:
         sys.exit(str(error))
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # the whole group is sent it, and the server may need a moment
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the whole group gets it, and the server may need a moment
     os.close(0)
     os.close(1)
     while server.poll() is None and os.getppid() == owner:

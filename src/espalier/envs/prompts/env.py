@@ -38,10 +38,9 @@ class Prompts(Env):
         )
 
     def step(self, reply: Reply) -> Outcome | Awaitable[Outcome]:
+        """The other rewards come from `score_group`."""
         judge = self.settings.judge
-        return (
-            Outcome(reward={}) if judge is None else self._judged(judge, reply)
-        )  # the rest is in score_group
+        return Outcome(reward={}) if judge is None else self._judged(judge, reply)
 
     async def _judged(self, settings: JudgeSettings, reply: Reply) -> Outcome:
         rubric, _ = fill(settings.rubric, self._values, "env.judge.rubric")

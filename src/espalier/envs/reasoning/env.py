@@ -15,7 +15,7 @@ from espalier.base.calls import own_time_limit
 from espalier.base.errors import InputError, Unscored, import_extra, suggest
 from espalier.base.keys import Identified, derive_seed, identity
 from espalier.base.plugins import error_text
-from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply
+from espalier.envs.protocol import Env, EnvSettings, Observation, Outcome, Problem, Reply, with_system
 from espalier.envs.randomness import OwnRandomness
 from espalier.envs.reasoning.grader import grade_in_sandbox, needs_sandbox
 from espalier.sandbox.bubblewrap import Limits, require_sandbox
@@ -82,9 +82,8 @@ class ReasoningGym(Env):
 
     def reset(self, problem: Problem) -> Observation:
         self._entry, self._is_training = problem.content.values, problem.training
-        system = [{"role": "system", "content": self.settings.system}] * bool(self.settings.system)
-        user = {"role": "user", "content": self._entry["question"].strip()}
-        return Observation([*system, user], prefill=self.settings.prefill)
+        chat = with_system(self.settings.system, self._entry["question"].strip())
+        return Observation(chat, prefill=self.settings.prefill)
 
     async def step(self, reply: Reply) -> Outcome:
         settings, dataset = self.settings, _grader(*self._key)

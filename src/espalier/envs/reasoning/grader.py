@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-from espalier.base.errors import Unscored
-from espalier.envs.grade import free_core
+from espalier.envs.grade import run_grader
 from espalier.envs.reasoning import runner
 from espalier.sandbox.bubblewrap import Limits
-from espalier.sandbox.python import run_script
 
 CHECKED_VERSION = "0.1.25"
 EVALUATING = frozenset(
@@ -37,14 +35,7 @@ def grade_in_sandbox(dataset: Any, entry: Mapping[str, Any], answer: str, limits
         "task": pickle.dumps((type(dataset), dataset.config, entry)),
         "answer": answer,
     }
-    try:
-        with free_core:
-            result = run_script(runner.__file__, job, limits)
-    except OSError as error:
-        raise Unscored(f"The sandbox failed: {error}") from None
-    if not result.stdout.startswith(runner.STARTED):
-        reason = result.stderr.decode(errors="replace").strip()[-200:] or result.ending
-        raise Unscored(f"The grader did not start in the sandbox: {reason}")
+    result = run_grader(runner.__file__, job, limits, runner.STARTED)
     try:
         return float(result.stdout.removeprefix(runner.STARTED))
     except ValueError:

@@ -193,9 +193,8 @@ class Pages:
                 bias if tier == _ONE else bias.repeat_interleave(group, 2) if self._window else None
             )
         first, seats, seat = to_device(self._table, device)[:, None, None].unbind(-1)
-        results = (first * heads + head[..., None] * seats + seat) * group + torch.arange(
-            group, device=device
-        )[:, None]
+        members = torch.arange(group, device=device)[:, None]
+        results = (first * heads + head[..., None] * seats + seat) * group + members
         unused = torch.where(seats > 0, 0.0, -torch.inf).expand(results.shape)
         return _Step(torch.cat(queries), biases, results.flatten(0, 2), unused.flatten(0, 2))
 

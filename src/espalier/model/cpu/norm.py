@@ -58,13 +58,8 @@ def _epsilon(norm: nn.Module) -> Any:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-            .square_()
-            .div_(len(weight))
-            .add_(eps)
-            .rsqrt_()
-        )
+        norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        scale = norm.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)  # type: ignore[no-any-return]
 

@@ -30,10 +30,8 @@ class Keys:
 
     def of(self, tensor: Tensor) -> Tensor:
         """From [all nodes, K, D] to [1, K, these nodes, D]."""
-        nodes = self.nodes
-        return (tensor[nodes] if isinstance(nodes, slice) else tensor.index_select(0, nodes)).transpose(0, 1)[
-            None
-        ]
+        own = tensor[self.nodes] if isinstance(self.nodes, slice) else tensor.index_select(0, self.nodes)
+        return own.transpose(0, 1)[None]
 
     def add_to(self, total: Tensor, part: Tensor) -> None:
         if isinstance(self.nodes, slice):

@@ -72,12 +72,8 @@ class FlexLayout(Layout):
             return (key <= node[query]) & (node[query] <= last[key]) & (depth[key] > oldest[query])
 
         # The same test for a whole block of queries, by its extremes, so that no dense mask is ever held.
-        nodes, ages, keys = (
-            self._nodes.reshape(-1, _BLOCK),
-            oldest_of.reshape(-1, _BLOCK),
-            np.arange(len(self._last)),
-        )
-        low, high = nodes[:, :1], nodes[:, -1:]
+        nodes, ages = self._nodes.reshape(-1, _BLOCK), oldest_of.reshape(-1, _BLOCK)
+        low, high, keys = nodes[:, :1], nodes[:, -1:], np.arange(len(self._last))
         by_some = (keys <= high) & (low <= self._last) & (self._depth > ages.min(1, keepdims=True))
         by_all = (keys <= low) & (high <= self._last) & (self._depth > ages.max(1, keepdims=True))
         full = by_all.reshape(len(nodes), -1, _BLOCK).all(2)

@@ -14,12 +14,13 @@ from espalier.rollout.agent import Agent
 from espalier.rollout.context import RolloutContext
 from espalier.rollout.env_session import record_outcome
 from espalier.rollout.failures import fail
-from espalier.rollout.functions.mishaps import REFUSED, NoForkMatched, note_dropped
 from espalier.rollout.functions.replay import REQUEST, Replay
 from espalier.rollout.functions.session import FunctionSession, UntrainedCalls
+from espalier.rollout.functions.warnings import REFUSED, NoForkMatched, note_dropped
 from espalier.rollout.group import Branch, Group, fork_names
 from espalier.rollout.proxy import recording_proxy
 from espalier.rollout.replay import Given
+from espalier.trace.notes import add_note
 from espalier.trace.record import Decision
 
 
@@ -87,7 +88,7 @@ class FunctionBranch(Branch):
         else:
             record_outcome(decisions[-1], result)
             decisions[-1].ending = "done"
-            decisions[-1].notes = {**decisions[-1].notes, **({REFUSED: refusal} if refusal else {})}
+            add_note(decisions[-1], REFUSED, refusal)
         return decisions
 
     async def _call_function(self, session: FunctionSession, untrained: UntrainedCalls) -> Outcome | Failure:

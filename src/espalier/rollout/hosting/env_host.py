@@ -16,7 +16,7 @@ _TICKS = 100
 
 
 class WorkerEnv:
-    """An environment in a worker. `env` is its twin in this process, which is never played."""
+    """An environment in a worker. `env` is another instance, in this process, which is never played."""
 
     _numbers = itertools.count(1)
 

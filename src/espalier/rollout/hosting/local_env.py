@@ -24,11 +24,9 @@ class LocalEnv:
         def start() -> Any:
             with loop_set_aside() if self.env.blocking else nullcontext():
                 result = getattr(self.env, method)(*arguments)
-            return (
-                check_later(result)
-                if inspect.isawaitable(result)
-                else checked(method, name, result, arguments)
-            )
+            if inspect.isawaitable(result):
+                return check_later(result)
+            return checked(method, name, result, arguments)
 
         return await Call(name, self._timeout, self._number).finish(start)
 

@@ -34,7 +34,7 @@ def dropped_forks(trees: Iterable[Tree]) -> list[str]:
     return [why for tree in trees for d in tree.decisions for why in d.notes.get(_DROPPED, ())]
 
 
-class Mishaps:
+class FunctionWarnings:
     """Tells of each kind once."""
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from espalier import Problem, Reply
 from espalier.envs.cricket.env import Cricket
 from espalier.envs.remote import Remote
 
+from support.rollouts import play
 from support.runs import metrics, tiny_config
 from support.servers import openenv_python, running, serving
 from support.teams import decisions
@@ -110,6 +111,15 @@ def test_the_bench_is_the_same_by_url(url, command):
     assert "other settings" in command("cricket", "bench", "env.wickets=9", "--url", url)[2]
 
 
+def test_an_episode_that_a_limit_cuts_short_earns_the_same_by_url(url):
+    here, there = (
+        play(kind, env, {"seed": 1}, group_size=1, max_turns=2, max_tokens=1).episodes[0]
+        for kind, env in ((Cricket, {"overs": 2}), (Remote, {"url": url}))
+    )
+    assert (there.parts, there.last.success) == (here.parts, False)
+    assert here.parts["result"] < 0
+
+
 def test_training_by_url_with_forks_and_few_slots_sees_the_same_episodes(tmp_path, monkeypatch):
     config = tiny_config(credit="fork", rollout__fork_turns=3, run__steps=1, eval__episodes=0)
     espalier.train(config, out=tmp_path / "local")
@@ -133,7 +143,7 @@ def test_an_address_may_be_written_as_a_websockets(written):
 
 
 def test_an_outcomes_feedback_crosses_the_server():
-    async def play(url):
+    async def feedback_at(url):
         env = Remote(Remote.Settings(url=url))
         await env.reset(Problem({}, "", 1))
         outcome = await env.step(Reply("b"))
@@ -141,7 +151,7 @@ def test_an_outcomes_feedback_crosses_the_server():
         return outcome.feedback
 
     with serving("env", "serve", "support.envs:CoachedWalk", "env.turns=1") as (url, _):
-        assert asyncio.run(play(url)) == "Not b<|im_end|>"
+        assert asyncio.run(feedback_at(url)) == "Not b<|im_end|>"
 
 
 def test_a_dropped_connection_costs_its_episode():

@@ -181,7 +181,7 @@ class Env(ABC):
     def step(self, reply: Reply) -> Outcome | Awaitable[Outcome]:
         """Act on a reply."""
 
-    def cut_short(self) -> Outcome | Awaitable[Outcome] | None:
+    def cut_short(self) -> Outcome | Awaitable[Outcome | None] | None:
         """What to add to the last turn, when `rollout.context` or `rollout.max_turns` ends the episode."""
         return None
 

@@ -86,14 +86,8 @@ class Remote(Env):
         if self._is_ours:
             self._said.append(reply.text.removeprefix(self._prefill))
             result = await self._ask(self._client.step({"text": self._said[-1]}))
-            seen, self._prefill = result.observation, result.observation["prefill"]
-            return Outcome(
-                seen["rewards"],
-                None if result.done else _own_observation(seen),
-                seen["success"],
-                seen["metrics"],
-                seen.get("feedback", ""),  # an older server sends none
-            )
+            self._prefill = result.observation["prefill"]
+            return _own_outcome(result)
         role = "tool" if self._tools else "user"
         try:
             result = await self._ask(self._client.step(self._action(reply)))
@@ -102,6 +96,12 @@ class Remote(Env):
             return Outcome(0.0, told, metrics={"valid": 0})
         following = Observation([{"role": role, "content": _as_text(result.observation)}], self._choices())
         return Outcome(result.reward or 0.0, None if result.done else following, metrics={"valid": 1})
+
+    async def cut_short(self) -> Outcome | None:
+        if not (self._is_ours and "cut_short" in self._fields()["type"]["enum"]):
+            return None
+        outcome = _own_outcome(await self._ask(self._client.step({"type": "cut_short"})))
+        return None if outcome == Outcome({}) else outcome
 
     def snapshot(self) -> list[str] | None:
         """Our own server replays in one message. Any other is replayed turn by turn, and checked."""
@@ -214,6 +214,13 @@ def _action_schema(url: str, key_variable: str | None) -> Mapping[str, Any]:
 
 def _passing(_: object, /, **arguments: Any) -> dict[str, Any]:
     return arguments
+
+
+def _own_outcome(result: Any) -> Outcome:
+    seen = result.observation
+    following = None if result.done else _own_observation(seen)
+    feedback = seen.get("feedback", "")  # an older server sends none
+    return Outcome(seen["rewards"], following, seen["success"], seen["metrics"], feedback)
 
 
 def _own_observation(seen: Mapping[str, Any]) -> Observation:

@@ -19,7 +19,7 @@ from espalier.envs.remote import UNSCORED
 from espalier.rollout.env_session import EnvSession, record_outcome
 from espalier.rollout.hosting.env_host import EnvHost
 from espalier.serve.hosting import error_response
-from espalier.trace.record import Decision
+from espalier.trace.record import FEEDBACK, Decision
 
 _MAX_TURNS = 10_000
 
@@ -37,7 +37,8 @@ class ServedEnv:
 
 
 class EspalierAction(openenv.Action):  # type: ignore[misc]
-    type: Literal["reply", "call_tool", "list_tools"] = "reply"
+    type: Literal["reply", "call_tool", "list_tools", "cut_short"] = "reply"
+    """With `cut_short`, a limit of the client ends the episode, which earns what it would in a local run."""
     text: str = ""
     """The reply, without the prefill."""
     tool_name: str = ""
@@ -120,25 +121,27 @@ class OpenEnvSession(openenv.Environment):  # type: ignore[misc]
                 for f in functions
             ]
             return EspalierObservation(tools=listed, legal_tools=session.observation.legal_tools)
-        is_call = action.type == "call_tool"
-        text = session.observation.prefill + (
-            render_tool_call(ToolCall(action.tool_name, action.arguments)) if is_call else action.text
-        )
+        turn, following = Decision(id=""), None
         async with self._ending_on_failure():
-            outcome = await session.step(Reply(text, *split_thinking(text)))
-        record_outcome(turn := Decision(id=""), outcome)
+            if action.type == "cut_short":
+                await session.cut_short(turn, "turns")
+            else:
+                call = ToolCall(action.tool_name, action.arguments)
+                text = session.observation.prefill
+                text += render_tool_call(call) if action.type == "call_tool" else action.text
+                record_outcome(turn, outcome := await session.step(Reply(text, *split_thinking(text))))
+                following = outcome.observation
         self._state.step_count += 1
-        if done := outcome.observation is None or self._state.step_count >= _MAX_TURNS:
+        if done := following is None or self._state.step_count >= _MAX_TURNS:
             await self._end()
             async with self._ending_on_failure():
-                arguments = self._problem, [session.replies], Progress()
-                if extra := await self._env_host.score_group(self._served.make_env, *arguments):
+                make_env, arguments = self._served.make_env, (self._problem, [session.replies], Progress())
+                if session.replies and (extra := await self._env_host.score_group(make_env, *arguments)):
                     turn.rewards = add_reward(turn.rewards, extra[0])
         reward = None if turn.rewards is None else sum(turn.rewards.values())
         results = {"rewards": turn.rewards, "success": turn.success, "metrics": turn.metrics}
-        return _observation(
-            outcome.observation, done=done, reward=reward, feedback=outcome.feedback, **results
-        )
+        feedback = turn.notes.get(FEEDBACK, "")
+        return _observation(following, done=done, reward=reward, feedback=feedback, **results)
 
     def reset(self, *arguments: Any, **keywords: Any) -> EspalierObservation:
         return asyncio.run(self.reset_async(*arguments, **keywords))

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+from packaging.version import Version
 from ray.cluster_utils import Cluster
 from safetensors.torch import load_file
 
@@ -43,7 +44,8 @@ PRELOADED = (
 @pytest.fixture(scope="module")
 def address():
     """As at full size, a config and a group's tokens go through the object store, and not inside a call."""
-    job = json.dumps({"runtime_env": {"py_executable": forking_python(PRELOADED)}})
+    is_old = Version(ray.__version__) < Version("2.61")  # it may read a worker's variables as it is imported
+    job = json.dumps({"runtime_env": {} if is_old else {"py_executable": forking_python(PRELOADED)}})
     node = {"num_cpus": 1, "num_gpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
     node |= {"no_monitor": True, "include_log_monitor": False}
     cluster = Cluster()

@@ -1,6 +1,8 @@
 """Runs a model's own recurrent and convolutional layers over a trie, each run from its parent's state."""
 
 import inspect
+from collections import defaultdict
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -82,7 +84,17 @@ class _RunCache:
 
     def __init__(self, before: State) -> None:
         self._before = before
-        self.after: State = {}
+        self.after: State = dict(before)  # a decoding kernel may write into its copy of a state
+
+    def has_previous_state(self, layer_idx: int, state_idx: int | None = None) -> bool:
+        """This and `layers` are asked in place of the `get_` methods by transformers 5.17, as beside vLLM."""
+        return bool(self._before)
+
+    @property
+    def layers(self) -> dict[int, SimpleNamespace]:
+        recurrent = [self._before.get(("recurrent", 0))]
+        layer = SimpleNamespace(record_past=True, conv_states=[None], recurrent_states=recurrent)
+        return defaultdict(lambda: layer)
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
         """Given one, the mixer would update it in place. Without, it calls `update_conv_state`."""

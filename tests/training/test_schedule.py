@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import espalier
+from espalier.base import progress
 from espalier.config.model import load_config
 from espalier.training import status
 
@@ -46,3 +47,16 @@ def test_the_time_left_counts_validation_and_the_time_limit(monkeypatch, caplog,
         for step in (1, 2):
             line.show({"step": step, "seconds": 2, "tokens/sampler": 1, "failed": 0, "unscored": 0}, [])
     assert caplog.messages[-1].endswith(f" {left} left")
+
+
+@pytest.mark.parametrize(
+    ("ends", "told"),
+    [([20, 40, 60], ["", ", 2:40 left", ", 2:20 left"]), ([120, 135, 150], ["", "", ""])],
+    ids=["in turn", "side by side"],
+)
+def test_progress_tells_the_time_left_only_at_a_steady_pace(monkeypatch, caplog, ends, told):
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([0, *ends]).__next__))
+    with caplog.at_level(logging.INFO, "espalier"), progress.progress("Scoring", 10) as advance:
+        for _ in ends:
+            advance()
+    assert [message.partition("problems")[2] for message in caplog.messages] == told

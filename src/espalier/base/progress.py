@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, and a line now and then anywhere else."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -36,20 +37,16 @@ def progress(label: str, total: int, unit: str = "problems") -> Iterator[Callabl
                 bar.stop()
         return
     start = last = time.monotonic()
-    done = 0
+    done, expected = 0, math.inf
 
     def advance() -> None:
-        nonlocal done, last
+        """Items that run side by side finish late, so an estimate is told only once it has settled."""
+        nonlocal done, last, expected
         done += 1
         if done < total and (now := time.monotonic()) - last > _SECONDS_BETWEEN_LINES:
-            last = now
-            _log.info(
-                "%s: %d of %d %s, %s left",
-                label,
-                done,
-                total,
-                unit,
-                duration((now - start) * (total / done - 1)),
-            )
+            before, expected, last = expected, (now - start) * total / done, now
+            left = expected - (now - start)
+            is_settled = abs(expected - before) < left / 10
+            _log.info("%s: %d of %d %s%s", label, done, total, unit, f", {duration(left)} left" * is_settled)
 
     yield advance

@@ -322,7 +322,7 @@ def test_a_malformed_request_gets_its_apis_own_error(route):
     ]
 
     async def client(address):
-        async with httpx.AsyncClient() as http:
+        async with httpx.AsyncClient(timeout=60) as http:
             for body, status, said in bodies:
                 content = body if isinstance(body, bytes) else json.dumps(body)
                 response = await http.post(f"{address}/v1/{route}", content=content)

@@ -136,7 +136,9 @@ def edit_through_the_service(url, folder, command):
         '{"text": "Ms Zyx", "label": "stay", "person": 5}\n{"id": 7, "reward": 2}\n'
     )
     assert run("import", "--rows", folder / "rows.jsonl") == {"added": 1, "updated": 1, "unchanged": 0}
-    assert [row["context"] for row in httpx.get(f"{url}/decisions?person=5").json()["rows"]] == ["Ms Zyx"]
+    assert [row["context"] for row in httpx.get(f"{url}/decisions?person=5", timeout=60).json()["rows"]] == [
+        "Ms Zyx"
+    ]
     assert run("correct", "--id", "7", "--good=false") == {"repeat": False}
     assert (run("delete", "--person", "5"), run("retry")) == ({"deleted": 1}, {"retried": 0})
     assert not any(b"Zyx" in path.read_bytes() for path in folder.glob("state.db*"))
@@ -145,7 +147,7 @@ def edit_through_the_service(url, folder, command):
     assert "that it was started with" in run("rebuild", "task.rule=rag")
     assert httpx.post(f"{url}/rebuild", timeout=60).status_code == 400
     assert run("rebuild", "--renamed", "left=west")["fates"] == {"stored": 1}
-    assert httpx.get(f"{url}/decisions/7").json()["action"] == "west"
+    assert httpx.get(f"{url}/decisions/7", timeout=60).json()["action"] == "west"
 
 
 def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to_stop(tmp_path, command):
@@ -156,7 +158,7 @@ def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to
     ):
         httpx.post(f"{url}/decide", json={"context": "a", "id": "7", "allowed": ["left"]}, timeout=60)
         httpx.post(f"{url}/feedback", json={"id": "7", "good": True}, timeout=60)
-        assert httpx.get(f"{url}/decisions/7").json()["context"] == "a"
+        assert httpx.get(f"{url}/decisions/7", timeout=60).json()["context"] == "a"
         edit_through_the_service(url, tmp_path, command)
         if os.geteuid() == 0 and sys.platform == "linux":
             requests = ("GET /status", "GET /decisions/7", "POST /reset", "POST /delete", "POST /rebuild")

@@ -180,7 +180,7 @@ def test_the_example_learns_over_http(tmp_path):
     with serving("online", "serve", ROOT / "examples/online/triage.yaml", *settings) as (url, _):
         script = [sys.executable, ROOT / "examples/online/help_desk.py", "--url", url, "--tickets", "30"]
         assert "of 30 right" in subprocess.check_output(script, text=True)
-        with httpx.Client(base_url=url) as http:
+        with httpx.Client(base_url=url, timeout=60) as http:
             assert http.get("/status").json()["updates"] > 0
             assert http.post("/decide", json={"context": {"a": 1}, "id": "x/1"}).json()["id"] == "x/1"
             for body, status, said in (

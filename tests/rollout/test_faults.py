@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -25,7 +24,7 @@ from espalier.rollout.hosting.env_host import EnvHost
 from espalier.rollout.hosting.processes import ForkServer
 from espalier.rollout.settings import RolloutSettings
 
-from support.faults import ERRORS, HANGS, KINDS, ODD_NAME, SURROUNDINGS, Faulty
+from support.faults import ERRORS, FAULTS, HANGS, KINDS, ODD_NAME, SURROUNDINGS, Faulty
 
 
 class InTurn(Agent):
@@ -129,15 +128,15 @@ def test_a_hang_is_timed_in_a_notebook_and_in_a_thread():
 
 
 @pytest.mark.parametrize("style", ["plain", "async", "blocking"])
-def test_a_users_signal_is_not_taken_for_a_timeout(style):
+def test_a_users_signal_is_not_taken_for_a_timeout(style, monkeypatch):
+    """It comes once the call is under way, however long a worker takes to start."""
+    pid = os.getpid()
+    monkeypatch.setitem(FAULTS, "sleep", lambda: (os.kill(pid, signal.SIGUSR1), time.sleep(1e4)))
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1])
-    timer.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             results("sleep", style=style, timeout=60)
     finally:
-        timer.join()
         signal.signal(signal.SIGUSR1, previous)
 
 

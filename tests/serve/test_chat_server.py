@@ -163,7 +163,7 @@ def test_requests_past_the_limit_wait_their_turn(ask, url):
     with ask(temperature=0, max_tokens=9000, stream=True), ask(temperature=0, max_tokens=9000, stream=True):
         with pytest.raises(openai.RateLimitError):
             ask()
-        assert httpx.get(url.replace("/v1", "/health")).status_code == 200
+        assert httpx.get(url.replace("/v1", "/health"), timeout=60).status_code == 200
     with openai.OpenAI(
         base_url=url, api_key="s3cret", max_retries=4
     ) as patient:  # dropped streams free their slots

@@ -93,13 +93,13 @@ def test_tool_actions_bad_messages_and_an_oversized_one(url):
         assert tossed["observation"]["fields"]["balls_left"] == 12
         with pytest.raises(WebSocketException):
             send("step", text="x" * 3_000_000)
-    assert httpx.get(f"{url}/health").json() == {"status": "healthy"}
-    assert httpx.post(f"{url}/step", json={"action": {}}).status_code == 400
+    assert httpx.get(f"{url}/health", timeout=60).json() == {"status": "healthy"}
+    assert httpx.post(f"{url}/step", json={"action": {}}, timeout=60).status_code == 400
 
 
 def test_without_a_token_other_sites_are_kept_out(url):
     for headers in ({"Origin": "http://elsewhere.test"}, {"Host": "elsewhere.test"}):
-        assert httpx.get(f"{url}/schema", headers=headers).status_code == 403
+        assert httpx.get(f"{url}/schema", headers=headers, timeout=60).status_code == 403
 
 
 def test_the_bench_is_the_same_by_url(url, command):
@@ -161,7 +161,7 @@ def test_a_dropped_connection_costs_its_episode():
             server.kill()
             with suppress(httpx.TransportError):  # its fork ends just after the process that stands for it
                 while True:
-                    httpx.get(f"{url}/health")
+                    httpx.get(f"{url}/health", timeout=60)
             return "a"
 
         with pytest.raises(espalier.InputError, match=f"The server {url} failed"):
@@ -189,7 +189,7 @@ def test_a_step_that_hangs_holds_up_neither_the_server_nor_another_episode():
                 socket.recv(timeout=30)
                 socket.send(json.dumps({"type": "step", "data": {"text": text}}))
             assert json.loads(other.recv(timeout=30))["data"]["reward"] == 2
-            assert httpx.get(f"{url}/health").status_code == 200
+            assert httpx.get(f"{url}/health", timeout=60).status_code == 200
             server.terminate()
             server.wait(30)
 

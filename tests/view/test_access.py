@@ -16,8 +16,12 @@ def test_the_viewer_needs_the_token_in_its_address_and_stops_in_order_on_a_hangu
         bare, _, token = url.partition("?token=")
         assert len(token) >= 32
         assert httpx.get(url, timeout=60).status_code == 200
-        assert httpx.get(f"{bare}api/runs?token={token}").json()[0]["name"] == "walk"
-        refused = [httpx.get(bare), httpx.get(f"{bare}api/runs/0"), httpx.post(f"{bare}api/runs/0/fork")]
+        assert httpx.get(f"{bare}api/runs?token={token}", timeout=60).json()[0]["name"] == "walk"
+        refused = [
+            httpx.get(bare, timeout=60),
+            httpx.get(f"{bare}api/runs/0", timeout=60),
+            httpx.post(f"{bare}api/runs/0/fork", timeout=60),
+        ]
         assert [answer.status_code for answer in refused] == [401] * 3
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == 0

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 export OMP_NUM_THREADS=1
 status=0
 install() { uv pip install -q -p "$venv" "$@"; }
-check() { "$venv/bin/python" -m pytest -q -p no:cacheprovider "$@" || status=1; }
+check() { "$venv/bin/python" -m pytest -q -p no:cacheprovider --disable-warnings "$@" || status=1; }
 
 uv venv -q --clear -p 3.11 "$venv"
 install --resolution lowest-direct -e .

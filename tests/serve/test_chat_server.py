@@ -33,6 +33,7 @@ def held_to(schema):
 @pytest.fixture(scope="module")
 def url():
     settings = ["rollout.constrain_tools=required", "rollout.max_tokens=200", "--max-requests", 2]
+    settings += ["model.precision=fp32"]
     with serving("serve", tiny_model(context=16_000), *settings, ESPALIER_TOKEN="s3cret") as (url, _):
         yield url
 

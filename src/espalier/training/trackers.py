@@ -44,7 +44,7 @@ class _WandB:
             group=os.environ.get("WANDB_RUN_GROUP", f"{folder.name}-{group[:6]}"),
             id=f"{group}-{rewinds}" if rewinds else group,
             resume="allow",
-            dir=folder,
+            dir=str(folder),
             config=config.to_dict(),
         )
         self._run.define_metric("*", step_metric="step")

@@ -13,6 +13,7 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 FORMATS = ("hermes", "qwen3_coder")
 Schema = Mapping[str, Any]
 
+_KEYS_OF_A_CALL = {"name", "arguments", "parameters", "id", "type"}
 _JSON = json.JSONDecoder(strict=False)  # models write raw newlines in strings
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
@@ -125,13 +126,7 @@ def _read_json(text: str, at: int) -> tuple[ToolCall, int] | None:
     except (AttributeError, RecursionError, ValueError):
         return None
     is_call = isinstance(body.get("name"), str) and isinstance(arguments, dict)
-    is_call = is_call and body.keys() <= {
-        "name",
-        "arguments",
-        "parameters",
-        "id",
-        "type",
-    }  # or some would be lost
+    is_call = is_call and body.keys() <= _KEYS_OF_A_CALL  # any other would be lost
     return (ToolCall(body["name"], arguments), end) if is_call else None
 
 
@@ -143,16 +138,12 @@ def _read_tags(text: str, at: int, schemas: Mapping[Any, Schema]) -> tuple[ToolC
     while parameter := _PARAMETER.match(text, at):
         if not (end := _END_OF_VALUE.search(text, parameter.end())):
             return None
-        value, key = (
-            text[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n"),
-            parameter[1].strip(),
-        )
+        key = parameter[1].strip()
+        value = text[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n")
         if any(f"\n<parameter={other}>\n" in value for other in schema.get("properties", ())):
             return None  # a closing tag is missing
-        arguments[key], at = (
-            _converted(value, types_of(schema.get("properties", {}).get(key), schema)),
-            end.end(),
-        )
+        arguments[key] = _converted(value, types_of(schema.get("properties", {}).get(key), schema))
+        at = end.end()
     closed = _END_OF_FUNCTION.match(text, at)
     return closed and (ToolCall(name, arguments), closed.end())
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from espalier.base.errors import InputError
+from espalier.base.files import writing
 
 _PREFIX, _MARK = ".espalier-", "in-use"
 _STALE_SECONDS = 600
-_JANITOR = """
+_REMOVER = """
 until timeout 60 cat; do [ $? = 124 ] || exit; touch -c "$1/$2"; done
 for _ in 1 2 3 4 5; do rm -rf "$1"; sleep 2; done
 """
@@ -24,12 +24,8 @@ for _ in 1 2 3 4 5; do rm -rf "$1"; sleep 2; done
 @contextmanager
 def scratch_folder(parent: str | None) -> Iterator[Path]:
     """A process of its own removes it after a kill. If that is killed too, a later run does."""
-    try:
+    with writing(parent or tempfile.gettempdir(), "Set cluster.scratch to a folder."):
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).absolute()
-    except OSError as error:
-        raise InputError(
-            f"{parent} cannot be written in: {error.strerror}. Set cluster.scratch to a folder."
-        ) from None
     with ExitStack() as stack:
         stack.callback(_remove_abandoned, folder.parent)  # some were too fresh at the start
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -37,15 +33,15 @@ def scratch_folder(parent: str | None) -> Iterator[Path]:
         with suppress(OSError):  # some shared file systems have no locks
             fcntl.flock(mark, fcntl.LOCK_EX)
             print(socket.gethostname(), end="", file=mark, flush=True)
-        janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "janitor", folder, _MARK],
+        remover = subprocess.Popen(
+            ["/bin/sh", "-c", _REMOVER, "remover", folder, _MARK],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        stack.enter_context(janitor)
-        stack.callback(janitor.kill)
+        stack.enter_context(remover)
+        stack.callback(remover.kill)
         _remove_abandoned(folder.parent)
         yield folder
 

@@ -23,7 +23,7 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from espalier.base.errors import EspalierError
+from espalier.base.errors import EspalierError, first_line
 from espalier.cluster.actor import Actor, Reservation
 from espalier.cluster.placement import Placement, WorkerSlot
 from espalier.cluster.settings import ClusterSettings
@@ -188,4 +188,4 @@ def own_error(error: RayTaskError) -> BaseException:
 
 
 def cause_of(error: BaseException) -> str:
-    return str(getattr(error, "cause", None) or error).strip().partition("\n")[0][:200]
+    return first_line(getattr(error, "cause", None) or error)[:200]

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from espalier.base.errors import InputError
-from espalier.base.files import write_text
+from espalier.base.files import write_text, writing
 from espalier.base.keys import identity
 from espalier.chat.messages import Message, split_thinking
 from espalier.chat.renderer import Renderer
@@ -86,11 +86,9 @@ def write_episodes(
         rows = [r for r in rows if r["success"] or r["reward"] > means.get(r.get("part", ""), math.inf)]
     if not rows:
         raise InputError(_why_none(run, highest, unfit, Counter() if any(best.values()) else lost))
-    try:
+    with writing(out):
         target.parent.mkdir(parents=True, exist_ok=True)
         write_text(target, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
     return rows
 
 

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, suggest
+from espalier.base.files import writing
+from espalier.config.files import RECIPES
 from espalier.envs.coding.harness import SCRIPTS
 
 
@@ -51,9 +52,7 @@ def init(kind: str, *, out: str | os.PathLike[str] = ".", hardware: str | None =
 
     Its settings are for `cpu`, `gpu-80gb` or the hardware found.
     """
-    projects = {
-        path.name: Path(str(path)) for path in files("espalier.recipes").joinpath("projects").iterdir()
-    }
+    projects = {path.name: path for path in (RECIPES / "projects").iterdir()}
     if kind not in projects:
         raise InputError(f"There is no project of the kind {kind}. {suggest(kind, projects)}")
     if hardware is not None and hardware not in _HARDWARE:
@@ -68,7 +67,7 @@ def init(kind: str, *, out: str | os.PathLike[str] = ".", hardware: str | None =
     config = (projects[kind] / "config.yaml").read_text(encoding="utf-8")
     for section, body in chosen.sections.items():
         config = re.sub(rf"(?m)^{section}:\n(?: .*\n)+", f"{section}:\n{body}", config)
-    try:
+    with writing(target):
         target.mkdir(parents=True, exist_ok=True)
         for path in sources:
             shutil.copyfile(path, target / path.name)
@@ -77,8 +76,6 @@ def init(kind: str, *, out: str | os.PathLike[str] = ".", hardware: str | None =
             f"{parts}# `espalier train config.yaml --dry-run` measures it.\n",
             encoding="utf-8",
         )
-    except OSError as error:
-        raise InputError(f"{target} cannot be written: {error.strerror}. Choose another --out.") from None
     written = [str(target / path.name) for path in sources]
     return {"files": written, "hardware": chosen.description, "memory_gb": memory}
 

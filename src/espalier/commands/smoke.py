@@ -1,13 +1,12 @@
 """`smoke`: a quick, offline check of an install."""
 
 import importlib
-from importlib.resources import files
 from typing import Any
 
 from espalier.base.errors import EspalierError, InputError, suggest
 from espalier.commands.envs.explore import play, sample_problems
+from espalier.config.files import RECIPES, recipes
 from espalier.config.model import Config, load_config
-from espalier.config.teams import builtin_teams
 from espalier.data import read_rows
 from espalier.envs.protocol import Observation
 from espalier.rollout.team import role_view
@@ -50,10 +49,10 @@ def _lacking_for_gpu() -> str | None:
 
 
 def _check(task: str) -> int:
-    file = str(files("espalier.recipes").joinpath(f"smoke/{task}.jsonl"))
+    file = RECIPES / "smoke" / f"{task}.jsonl"
     settings, rows = [f"env.data={file}"], read_rows(file)
     problem = Observation(sample_problems(task, settings)[0]["observation"])
-    for name in builtin_teams():
+    for name in recipes("teams"):
         _check_prompts(load_config({"env": task, "team": name}, settings), problem)
     for index, row in enumerate(rows):
         (outcome,) = play(task, settings, seed=index, reply=lambda _, row=row: row.values["response"])  # type: ignore[misc]

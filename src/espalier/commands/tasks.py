@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from espalier.base.errors import InputError
+from espalier.base.files import writing
 from espalier.base.progress import progress
 from espalier.base.threads import in_thread
 from espalier.commands.envs.explore import find_env
@@ -45,10 +46,8 @@ Rows = list[dict[str, Any]]
 def write_starter_tasks(*, out: Place) -> Path:
     """Write the starter tasks into a new folder."""
     target = Path(out).expanduser()
-    try:
+    with writing(target):
         return Path(shutil.copytree(starter_folder(), target, dirs_exist_ok=not any(target.glob("*"))))
-    except OSError as error:
-        raise InputError(f"{target} cannot be written: {error.strerror}. Choose another --out.") from None
 
 
 def convert_tasks(rows: Place, overrides: Overrides = (), *, out: Place, vet: bool = True) -> Rows:
@@ -58,16 +57,15 @@ def convert_tasks(rows: Place, overrides: Overrides = (), *, out: Place, vet: bo
     """
     target, report, tasks = Path(out).expanduser(), [], dict[Path, Task]()
     settings = _settings(overrides) if vet else None
-    for row, values in read_as_written(os.fspath(rows)):
-        try:
-            folder = convert_row(values, Path(rows).parent, target)
-            if folder in tasks:
-                raise InputError(f"an earlier row is also named {folder.name}. Rename one.")
-            tasks[folder] = read_task(folder)
-        except InputError as error:
-            report.append({"task": row.place, "fault": str(error)})
-        except OSError as error:
-            raise InputError(f"{target} cannot be written: {error.strerror}. Choose another --out.") from None
+    with writing(target):
+        for row, values in read_as_written(os.fspath(rows)):
+            try:
+                folder = convert_row(values, Path(rows).parent, target)
+                if folder in tasks:
+                    raise InputError(f"an earlier row is also named {folder.name}. Rename one.")
+                tasks[folder] = read_task(folder)
+            except InputError as error:
+                report.append({"task": row.place, "fault": str(error)})
     if not tasks:
         raise InputError(f"No row makes a task. {report[0]['task']}: {report[0]['fault']}")
     for found in (made := _index([*tasks.values()], settings, target / "index.parquet", prepare=True)):

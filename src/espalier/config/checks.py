@@ -65,8 +65,7 @@ def _check_part(config: Config) -> None:
         f"{sampler.name} samples one model. Share one among the roles, or set sampler.name=builtin": (
             not sampler.engine.has_many_models and len(policy_settings(config)) > 1
         ),
-        "sampler.nodes is for eval and select. In training, Ray places cluster.samplers": config.sampler.nodes
-        > 1,
+        "sampler.nodes is for eval and select. In training, Ray places cluster.samplers": sampler.nodes > 1,
         "run.steps and run.epochs are both set. Remove one": (
             config.run.epochs is not None and "steps" in config.run.model_fields_set
         ),

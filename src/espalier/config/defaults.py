@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from espalier.config.files import dotted, recipes
+from espalier.config.files import RECIPES, Key, dotted
 from espalier.config.layers import Layer, flatten
 from espalier.envs.protocol import Env
 
-_OF_THE_METHOD = (
-    *("loss", "credit", "filter", "team", "teacher", "guards", "run.steps", "run.epochs", "optim.lr"),
-    *("optim.schedule", "optim.warmup", "optim.final_fraction", "optim.epochs", "optim.minibatches"),
-    *("optim.minibatch_size", "optim.schedule_steps", "rollout.problems", "rollout.group_size"),
-    "rollout.player",
-    *("rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.max_turns", "rollout.fork_turns"),
-    *("rollout.fork_rate", "rollout.playout", "rollout.staleness", "eval.data", "eval.fraction"),
-    *("eval.every", "eval.metric", "eval.suites", "env.max_problems", "rollout.history"),
-    *("rollout.revisit", "rollout.constrain_tools", "rollout.budget_episodes", "rollout.budget_tokens"),
-)
+_OF_THE_METHOD = {
+    "env": "max_problems",
+    "rollout": "problems group_size player temperature top_k top_p max_turns history constrain_tools "
+    "fork_turns fork_rate playout budget_episodes budget_tokens revisit staleness",
+    "optim": "lr schedule schedule_steps warmup final_fraction epochs minibatches minibatch_size",
+    "eval": "data fraction every metric suites",
+    "run": "steps epochs",
+}
 """The keys that belong to one way of training on one environment, and not to the model or the machine."""
+_SECTIONS_OF_THE_METHOD = ("loss", "credit", "filter", "team", "teacher", "guards")
 
 
 def with_defaults(layers: Sequence[Layer], kind: type[Env]) -> list[Layer]:
@@ -35,12 +34,10 @@ def with_defaults(layers: Sequence[Layer], kind: type[Env]) -> list[Layer]:
     earlier = [
         {key: entry for key, entry in layer.items() if not _is_of_method(key)} for layer in layers[:since]
     ]
-    shipped = (
-        next(iter(recipes().values())).absolute().parent
-    )  # so LoRA scales the rate, as it does a recipe's
-    defaults = {key: replace(entry, folder=shipped) for key, entry in flatten(kind.defaults)}
+    # They count as a recipe's, so that LoRA scales the rate.
+    defaults = {key: replace(entry, folder=RECIPES) for key, entry in flatten(kind.defaults)}
     return [defaults, *earlier, *layers[since:]]
 
 
-def _is_of_method(key: tuple[object, ...]) -> bool:
-    return key[0] in _OF_THE_METHOD or dotted(key[:2]) in _OF_THE_METHOD
+def _is_of_method(key: Key) -> bool:
+    return key[0] in _SECTIONS_OF_THE_METHOD or dotted(key[1:2]) in _OF_THE_METHOD.get(key[0], "").split()

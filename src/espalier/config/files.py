@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ import yaml
 from espalier.base.errors import InputError, first_line
 from espalier.base.secrets import masked
 from espalier.data.text import read_text
+
+RECIPES = Path(__file__).parents[1] / "recipes"
 
 MAX_BYTES = 10**6
 MAX_VALUES = 100_000
@@ -34,10 +35,16 @@ class Entry:
     is_typed: bool = True
     """False for text from the command line, whose type depends on its key."""
 
+    @property
+    def is_null(self) -> bool:
+        return self.value is None or (not self.is_typed and self.value == "null")
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}" if self.place else message)
+
 
 def recipes(folder: str = "") -> dict[str, Path]:
-    found = (Path(str(file)) for file in files("espalier.recipes").joinpath(folder).iterdir())
-    return {path.stem: path for path in found if path.suffix == ".yaml"}
+    return {path.stem: path for path in (RECIPES / folder).glob("*.yaml")}
 
 
 def read_config_file(path: Path) -> dict[Key, Entry]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError
+from espalier.base.files import writing
 from espalier.base.notebook import show_progress
 from espalier.config.checks import check_can_learn
 from espalier.config.envfile.keys import Command
@@ -71,13 +72,9 @@ def logging_for(directory: Path | None) -> Iterator[None]:
         yield
         return
     path, logger = Path("logs", f"{directory.name}.log"), logging.getLogger("espalier")
-    try:
+    with writing(path.absolute(), "Start in another folder."):
         path.parent.mkdir(parents=True, exist_ok=True)
         logger.addHandler(handler := logging.FileHandler(path, encoding="utf-8"))
-    except OSError as error:
-        raise InputError(
-            f"{path.absolute()} cannot be written: {error.strerror}. Start in another folder."
-        ) from None
     try:
         yield
     finally:
@@ -104,12 +101,8 @@ def examine(
             if command in (None, "train"):
                 check_can_learn(config)
     except InputError as error:
-        return (
-            Preflight(keys, [*findings, Finding("config", "FATAL", str(error))]),
-            source,
-            overrides,
-            command,
-        )
+        findings.append(Finding("config", "FATAL", str(error)))
+        return Preflight(keys, findings), source, overrides, command
     findings += [
         Finding("config", "OK"),
         *(judge_readiness(config, command, facts) if facts and command else ()),

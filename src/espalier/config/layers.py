@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, suggest
-from espalier.config.files import Entry, Key, dotted, migrated, read_config_file, recipes, relocated
+from espalier.config.files import RECIPES, Entry, Key, dotted, migrated, read_config_file, recipes, relocated
 from espalier.config.objects import with_names
 from espalier.data.memory import load_stored_rows
 
@@ -39,17 +39,12 @@ def last_layers(overrides: Overrides) -> list[Layer]:
     return [_variables(), override_layer(overrides)]
 
 
-def is_shipped(entry: Entry) -> bool:
-    """Whether it comes from one of our recipes."""
-    return entry.folder is not None and entry.folder == next(iter(recipes().values())).absolute().parent
-
-
 def rate_is_for_all_weights(layers: Sequence[Layer]) -> bool:
     """Whether `optim.lr` is our default, or that of a recipe of ours which does not itself use LoRA."""
     entries = [(dotted(key), entry) for layer in layers for key, entry in layer.items()]
     rates = [entry for key, entry in entries if key == "optim.lr"]
-    has_lora = any(key.startswith("model.lora") and is_shipped(entry) for key, entry in entries)
-    return not rates or (is_shipped(rates[-1]) and not has_lora)
+    has_lora = any(key.startswith("model.lora") and entry.folder == RECIPES for key, entry in entries)
+    return not rates or (rates[-1].folder == RECIPES and not has_lora)
 
 
 def as_arguments(overrides: Overrides) -> list[str]:

@@ -14,13 +14,14 @@ from espalier.base.secrets import dump_settings
 from espalier.chat.settings import ChatSettings
 from espalier.cluster.settings import ClusterSettings
 from espalier.config.defaults import with_defaults
+from espalier.config.files import recipes
 from espalier.config.guards import GuardSettings
 from espalier.config.layers import Overrides, Source, rate_is_for_all_weights, read_layers
 from espalier.config.parts import PartEnv, check_eval, eval_of, keys_of
 from espalier.config.sections import Sections
 from espalier.config.settings import DiagnosticsSettings, RunSettings
 from espalier.config.stages import stage_names, with_stage
-from espalier.config.teams import builtin_teams, with_team
+from espalier.config.teams import with_team
 from espalier.config.trl_names import TRL_ADVICE
 from espalier.credit.filters import BUILTIN_FILTERS, Filter
 from espalier.credit.rules import BUILTIN_CREDIT, Credit
@@ -138,9 +139,13 @@ class Config:
         return takes_turns and "sleep" in self.sampler.engine.keys and self.sampler.sleep
 
     @property
+    def has_critic(self) -> bool:
+        return self.credit.uses_critic and self.loss.uses_advantages
+
+    @property
     def critic_only_steps(self) -> int:
         """The first steps, after which the policy's schedule starts."""
-        return self.critic.warmup if self.credit.uses_critic and self.loss.uses_advantages else 0
+        return self.critic.warmup if self.has_critic else 0
 
     def in_steps(self, rows: int) -> "Config":
         """With `run.epochs` over so many rows as a number of steps, and a validation after each epoch."""
@@ -165,7 +170,7 @@ class Config:
         values = {name: dump_settings(getattr(self, name), name, secrets=secrets) for name in SECTIONS}
         if self.auto_sampler and not secrets:  # another machine chooses again, but a run's processes agree
             values["sampler"] = dump_settings(self.auto_sampler, "sampler", secrets=False)
-        if self.team.name not in builtin_teams():
+        if self.team.name not in recipes("teams"):
             values["team"]["name"] = None  # the roles are written out, so their file is not needed again
         for name, part in self.part_envs.items():
             values["env"]["parts"][name] |= part.to_dict(name, secrets=secrets)

@@ -1,28 +1,20 @@
 """Merges the layers into typed sections. An error says where its key was set."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from types import NoneType
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
-import yaml
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel
 
 from espalier.base.errors import InputError, suggest
-from espalier.base.locations import PLUGIN, locator_of
+from espalier.base.locations import PLUGIN
 from espalier.base.secrets import DEFAULT, resolved
-from espalier.base.settings import (
-    SettingError,
-    is_mapping_of_settings,
-    nested_settings,
-    parse_settings,
-)
+from espalier.base.settings import SettingError, parse_settings
 from espalier.config.files import Entry, Key, dotted
 from espalier.config.layers import Layer
 from espalier.config.parts import PARTS, PartEnv, check_name, part_class, section_of
+from espalier.config.values import annotation_of, from_text, with_locations
 from espalier.envs.mix import MixSettings, PartSettings
 from espalier.envs.protocol import Env, EnvSettings
 from espalier.envs.registry import BUILTIN_ENVS, env_class
@@ -30,8 +22,8 @@ from espalier.envs.registry import BUILTIN_ENVS, env_class
 S = TypeVar("S", bound=BaseModel)
 T = TypeVar("T")
 
-_RIVALS: dict[Key, Key] = {("eval", "data"): ("eval", "fraction"), ("run", "steps"): ("run", "epochs")}
-_EITHER_OR = _RIVALS | {second: first for first, second in _RIVALS.items()}
+_ALTERNATIVES: dict[Key, Key] = {("eval", "data"): ("eval", "fraction"), ("run", "steps"): ("run", "epochs")}
+_EITHER_OR = _ALTERNATIVES | {second: first for first, second in _ALTERNATIVES.items()}
 _NAMED = ("model", "env", "credit", "filter", "loss", "teacher")
 
 
@@ -58,7 +50,7 @@ class Sections:
         for key, (_, entry) in self._entries.items():
             if key[0] in kinds and len(key) == 1:
                 example = f"{key[0]}.{next(iter(kinds[key[0]].model_fields))}"
-                raise _placed(entry, f"{key[0]} is a section. Set its keys, such as {example}.")
+                raise entry.error(f"{key[0]} is a section. Set its keys, such as {example}.")
 
     def check_names(self, kinds: Mapping[str, type[BaseModel]]) -> None:
         """`steps=3` is pointed to `run.steps`."""
@@ -70,7 +62,7 @@ class Sections:
                 known = exact or [dotted((kind, *key[1:])) for kind in kinds]
                 nearest, is_misspelt_section = suggest(dotted(key), known), exact and key[1:]
                 advice = nearest if is_misspelt_section else self._advice.get(str(key[-1]), nearest)
-                raise _placed(entry, f"Unknown key {dotted(key)}. {advice}")
+                raise entry.error(f"Unknown key {dotted(key)}. {advice}")
 
     def settings(self, section: str, kind: type[S], **fixed: Any) -> S:
         values: dict[Any, Any] = {}
@@ -84,7 +76,7 @@ class Sections:
             holder = values
             for part in own[:-1]:
                 holder = holder.setdefault(part, {})
-            holder[key[-1]] = self._prepared(key, entry, _annotation(kind, own))
+            holder[key[-1]] = self._prepared(key, entry, annotation_of(kind, own))
         if self.missing and self._needs_variables:
             raise InputError(" ".join(self.missing.values()))
         try:
@@ -94,7 +86,7 @@ class Sections:
                 raise InputError(self.missing[error.key]) from None
             path = tuple(error.key.split("."))
             about = [entry for key, (_, entry) in self._entries.items() if _is_nested(key, path)]
-            raise _placed(about[-1] if about else Entry(None), str(error)) from None
+            raise (about[-1] if about else Entry(None)).error(str(error)) from None
 
     def plugin(self, section: str, default: str, load: Callable[[str], type[S]]) -> S:
         name, kind = self._named(section, default, load)
@@ -140,7 +132,7 @@ class Sections:
         for key, (_, entry) in self._entries.items():
             if named and key[:2] == PARTS and key[3:] and (part := str(key[2])) not in named:
                 advice = f"{suggest(part, named)} For a new part, set {section_of(part)}.name."
-                raise _placed(entry, f"The mix has no part {part}. {advice}")
+                raise entry.error(f"The mix has no part {part}. {advice}")
         names = self.settings("env", kind.Settings).parts
         return {name: self._named(section_of(name), "", partial(part_class, name))[1] for name in names}
 
@@ -148,10 +140,10 @@ class Sections:
         def note_missing(variable: str) -> None:
             name = dotted(key)
             message = f"{name} needs the variable {variable}, which is not set. Set it, or give {name} again."
-            self.missing[name] = str(_placed(entry, message))
+            self.missing[name] = str(entry.error(message))
 
-        value = entry.value if entry.is_typed else _from_text(entry.value, annotation)
-        return _with_locations(resolved(value, str(key[-1]), note_missing), annotation, entry.folder)
+        value = entry.value if entry.is_typed else from_text(entry.value, annotation)
+        return with_locations(resolved(value, str(key[-1]), note_missing), annotation, entry.folder)
 
     def _named(self, section: str, default: str, load: Callable[[str], T]) -> tuple[str, T]:
         entry = self._entries.get((*section.split("."), "name"), (0, Entry(default)))[1]
@@ -165,11 +157,10 @@ class Sections:
                 return
             if key[0] in _NAMED:
                 key = (*key, "name")  # `loss=gspo` can mean nothing else
-        is_cleared = entry.value is None or (not entry.is_typed and entry.value == "null")
         if key[:2] == PARTS and key[2:]:
             with _at(entry):
                 check_name(key[2])
-            key = (*key, "name") if len(key) == 3 and not is_cleared else key
+            key = (*key, "name") if len(key) == 3 and not entry.is_null else key
         earlier = self._entries.get(key)
         if key[-1] == "name" and (earlier is None or earlier[1].value != entry.value):
             if len(key) == 2 and key[0] in _NAMED[1:]:
@@ -178,10 +169,14 @@ class Sections:
                 self._renamed_in[dotted(key[:3])] = level
         for other in [other for other in self._entries if _is_nested(other, key)]:
             del self._entries[other]
-        rival = _EITHER_OR.get(key)
-        if rival in self._entries and self._entries[rival][0] < level and entry.value not in (None, "null"):
-            del self._entries[rival]
-        if not (is_cleared and len(key) == 3 and key[:2] == PARTS):  # that removes the part
+        alternative = _EITHER_OR.get(key)
+        if (
+            alternative in self._entries
+            and self._entries[alternative][0] < level
+            and entry.value not in (None, "null")
+        ):
+            del self._entries[alternative]
+        if not (entry.is_null and len(key) == 3 and key[:2] == PARTS):  # that removes the part
             self._entries[key] = level, entry
 
 
@@ -196,60 +191,9 @@ def _is_nested(first: Key, second: Key) -> bool:
     return first[: len(second)] == second[: len(first)]
 
 
-def _annotation(kind: type[BaseModel] | None, key: Key) -> Any:
-    if kind is None or key[0] not in kind.model_fields:
-        return Any
-    field = kind.model_fields[key[0]]
-    annotation = field.rebuild_annotation()
-    rest = key[1 + is_mapping_of_settings(annotation) :]
-    return _annotation(nested_settings(annotation), rest) if rest else annotation
-
-
-def _from_text(text: str, annotation: Any) -> Any:
-    """Text stays as typed wherever text is expected, so that `no` and `Answer: 1` survive."""
-    kinds = _plain_types(annotation)
-    if NoneType in kinds and text.lower() in ("null", "none"):
-        return None
-    if kinds <= {str, SecretStr, NoneType}:
-        return text
-    if kinds <= {tuple, NoneType} and re.fullmatch(r"[\w./-]+(,[\w./-]+)+", text):
-        return text.split(",")
-    if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", text):  # YAML reads 1e-5 as text
-        return float(text)
-    try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError):
-        return text
-
-
-def _plain_types(annotation: Any) -> set[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _plain_types(arguments[0])
-    if origin is Literal:
-        return set(map(type, arguments))
-    if origin is None or origin in (tuple, list, dict):
-        return {origin or annotation}
-    return set().union(*map(_plain_types, arguments))
-
-
-def _with_locations(value: Any, annotation: Any, folder: Path | None) -> Any:
-    if isinstance(value, list):
-        return [_with_locations(item, annotation, folder) for item in value]
-    if isinstance(value, dict):
-        kind = nested_settings(annotation)
-        return {k: _with_locations(v, _annotation(kind, (k,)), folder) for k, v in value.items()}
-    locator = locator_of(annotation)
-    return locator.locate(value, folder) if locator and isinstance(value, str) else value
-
-
 @contextmanager
 def _at(entry: Entry) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise _placed(entry, str(error)) from error.__cause__
-
-
-def _placed(entry: Entry, message: str) -> InputError:
-    return InputError(f"{entry.place}: {message}" if entry.place else message)
+        raise entry.error(str(error)) from error.__cause__

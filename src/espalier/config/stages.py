@@ -16,16 +16,13 @@ def stage_names(layers: Sequence[Layer]) -> list[str]:
         if written and str(key[1]) not in written:
             raise InputError(f"There is no stage {key[1]}. {suggest(str(key[1]), written)}")
     for key, entry in (item for layer in layers for item in layer.items() if item[0][0] == "stages"):
-        is_null = entry.value is None or (not entry.is_typed and entry.value == "null")
         if len(key) > 2 or (len(key) == 2 and entry.value == {}):
             names[str(key[1])] = None
-        elif is_null:
+        elif entry.is_null:
             names = {name: None for name in names if key[1:] and name != str(key[1])}
         else:
-            place = f"{entry.place}: " * bool(entry.place)
-            raise InputError(
-                f"{place}stages must give each stage a name and its changes, as in `warmup: "
-                f"{{run.steps: 30}}`."
+            raise entry.error(
+                "stages must give each stage a name and its changes, as in `warmup: {run.steps: 30}`."
             )
     if bad := [name for name in names if not re.fullmatch(r"\w[\w-]{0,63}", name)]:
         raise InputError(f"The stage {bad[0]!r} becomes a folder. Name it with letters, digits, - and _.")

@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 
 from espalier.base.errors import InputError, suggest
-from espalier.config.files import Entry, read_config_file
+from espalier.config.files import Entry, read_config_file, recipes
 from espalier.config.layers import Layer, flatten
 
 _NAME, _ROLES = ("team", "name"), ("team", "roles")
-
-
-def builtin_teams() -> dict[str, Path]:
-    return {path.stem: path for path in Path(str(files("espalier.recipes").joinpath("teams"))).glob("*.yaml")}
 
 
 def with_team(layers: Sequence[Layer]) -> list[Layer]:
@@ -32,12 +27,12 @@ def with_team(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _find(named: Entry) -> Path:
-    name, known = str(named.value), builtin_teams()
+    name, known = str(named.value), recipes("teams")
     path = known.get(name) or (named.folder or Path()) / Path(name).expanduser()
     if path.is_file():
         return path
     advice = f"There is no file {path.absolute()}." if path.suffix else suggest(name, known)
-    raise InputError(f"{named.place}{': ' * bool(named.place)}team.name={name} is not a team. {advice}")
+    raise named.error(f"team.name={name} is not a team. {advice}")
 
 
 def _normal(layer: Layer) -> Layer:

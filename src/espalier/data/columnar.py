@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, first_line
-from espalier.base.files import replacing
+from espalier.base.files import replacing, writing
 from espalier.data import limits
 from espalier.data.table import RawRow, name_columns
 
@@ -37,12 +37,11 @@ def write_parquet(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
     names = dict.fromkeys(name for row in rows for name in row)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            table = pyarrow.table({name: [row.get(name) for row in rows] for name in names})
-            pyarrow.parquet.write_table(table, temporary)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+        table = pyarrow.table({name: [row.get(name) for row in rows] for name in names})
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                pyarrow.parquet.write_table(table, temporary)
     except (pyarrow.ArrowException, OverflowError) as error:
         raise InputError(f"The rows do not fit in {path} ({error}). Give each column one type.") from None
 

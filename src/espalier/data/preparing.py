@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, first_line
-from espalier.base.files import PathLike, replacing
+from espalier.base.files import PathLike, replacing, writing
 from espalier.data.hub import read_dataset
 from espalier.data.manifest import (
     BUILTIN,
@@ -124,12 +124,10 @@ def _prepare(entry: Entry, sources: _Sources, path: Path, repin: bool) -> Entry:
             f"{entry.name}: the rows have the hash {found}, and {entry.sha256} is pinned. "
             "If the source was meant to change, add --repin."
         )
-    try:
+    with writing(path, "Choose another --folder."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
             temporary.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --folder.") from None
     _log.info("Prepared %s.", entry.name)
     return entry.model_copy(update={"sha256": found, "rows": len(rows)}) if repin else entry
 

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from espalier.base.errors import InputError
-from espalier.base.files import checksum, write_text
+from espalier.base.files import checksum, read_record, write_text, writing
 from espalier.config.model import Config, load_config
 from espalier.envs.protocol import Problem
 from espalier.rollout.episode_cache import EpisodeCache
@@ -24,6 +24,8 @@ from espalier.trace.record import Decision, Episode, Tree
 
 _log = logging.getLogger(__name__)
 
+_ELSEWHERE = "Set eval.results to another."
+_FIELDS = {"problem", "turns", "error", "success", "ending", "notes"}
 _OF_TURNS = ("role", "messages", "text", "tokens", "logprobs", "truncated", "rewards", "metrics", "untrained")
 
 
@@ -48,7 +50,7 @@ class Attempts(EpisodeCache):
             raise InputError(
                 f"{folder} is not empty and holds no attempts. Set eval.results to another folder."
             )
-        with _writing(folder), one_at_a_time(file):
+        with writing(folder, _ELSEWHERE), one_at_a_time(file):
             made = {"provenance": {"format": FORMAT, "player": player or model, "fingerprint": now}}
             write_text(file, yaml.safe_dump(config.to_dict() | made, sort_keys=False, allow_unicode=True))
         stored = sum(1 for _ in folder.glob("*/trial_*.json"))
@@ -57,7 +59,7 @@ class Attempts(EpisodeCache):
 
     def take(self, problem: Problem, group: int, number: int) -> list[Decision] | None:
         """An attempt is made again if its problem has changed, or it is unscored. A failed one stands."""
-        record = _read(self._file(problem, number))
+        record = read_record(self._file(problem, number), _FIELDS)
         if record is None or record["problem"] != problem.id or record.get("reward") is None:
             return None
         decisions = [
@@ -80,7 +82,7 @@ class Attempts(EpisodeCache):
             **{name: getattr(last, name) for name in ("success", "ending", "error", "notes")},
             "turns": [{name: getattr(decision, name) for name in _OF_TURNS} for decision in decisions],
         }
-        with _writing(self.folder):
+        with writing(self.folder, _ELSEWHERE):
             file.parent.mkdir(exist_ok=True)
             write_text(file, json.dumps(record, default=str))
 
@@ -89,7 +91,9 @@ class Attempts(EpisodeCache):
             self.put(problem, number, episode.decisions)
 
     def records(self) -> Iterator[dict[str, Any]]:
-        return filter(None, map(_read, sorted(self.folder.glob("*/trial_*.json"))))
+        return filter(
+            None, (read_record(file, _FIELDS) for file in sorted(self.folder.glob("*/trial_*.json")))
+        )
 
     def _file(self, problem: Problem, number: int) -> Path:
         name = problem.name
@@ -132,22 +136,3 @@ def _provenance(file: Path) -> Mapping[str, Any]:
     if made.get("format", FORMAT) > FORMAT:
         raise InputError(f"{file.parent} was written by a newer version. Upgrade Espalier.")
     return made
-
-
-def _read(file: Path) -> dict[str, Any] | None:
-    """A damaged record counts as missing."""
-    try:
-        record = dict(json.loads(file.read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return None
-    return record if record.keys() >= {"problem", "turns", "error", "success", "ending", "notes"} else None
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be written: {error.strerror}. Set eval.results to another."
-        ) from None

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from espalier.base.errors import InputError, RunStopped
-from espalier.base.files import write_text
+from espalier.base.files import write_text, writing
 from espalier.base.logs import read_log
 from espalier.config.files import migrated, relocated
 from espalier.rundir.checkpoints import Checkpoints
@@ -45,6 +45,10 @@ class RunDirectory:
     def exists(self) -> bool:
         return self.summary_file.is_file()
 
+    def earlier_stages(self) -> list["RunDirectory"]:
+        """Those that have begun, sorted by name."""
+        return [RunDirectory(file.parent) for file in sorted(self.path.glob(f"{STAGES}/*/summary.json"))]
+
     def trace_file(self, step: int) -> Path:
         return self.path / "traces" / f"step-{step:06d}.parquet"
 
@@ -52,12 +56,8 @@ class RunDirectory:
         return self.path / "evals" / f"step-{step:06d}.json"
 
     def summary(self) -> dict[str, Any]:
-        if not self.exists and (
-            stages := [str(file.parent) for file in self.path.glob("stages/*/summary.json")]
-        ):
-            raise InputError(
-                f"{self.path} has not reached its last stage. Name one of: {', '.join(sorted(stages))}."
-            )
+        if not self.exists and (stages := ", ".join(str(stage.path) for stage in self.earlier_stages())):
+            raise InputError(f"{self.path} has not reached its last stage. Name one of: {stages}.")
         if not self.exists:
             raise InputError(f"{self.path} is not a run: it has no summary.json. Name the --out of `train`.")
         try:
@@ -137,13 +137,9 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel lets go of the lock however the process ends."""
-        try:
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise InputError(
-                f"{self.path} cannot be written: {error.strerror}. Choose another --out."
-            ) from None
         with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -50,17 +50,12 @@ def write_frozen(directory: RunDirectory, frozen: Mapping[str, Any]) -> None:
 def made_from(directory: RunDirectory, *, with_start: bool = True) -> dict[str, str]:
     """A hash each of a run's code, data and starting weights, wherever their files lay."""
     made = directory.frozen_config()["provenance"]
-    kinds: dict[str, list[str]] = {
-        "code": [str(made["versions"].get("espalier-rl"))],
-        "data": [],
-        "weights": [],
-    }
+    kinds = {"code": [str(made["versions"].get("espalier-rl"))], "data": [], "weights": []}
     for name, hash in made.get("inputs", {}).items():
         is_weights = name in (_START, _TEACHER) or name.endswith(_OF_MODEL)
+        kind = "weights" if is_weights else "data" if name.startswith((ROWS, VALIDATION)) else "code"
         if with_start or name != _START:
-            kinds[
-                "weights" if is_weights else "data" if name.startswith((ROWS, VALIDATION)) else "code"
-            ].append(hash)
+            kinds[kind].append(hash)
     return {kind: identity(sorted(hashes))[:8] for kind, hashes in kinds.items()}
 
 
@@ -75,8 +70,8 @@ def check_same_inputs(directory: RunDirectory, frozen: Mapping[str, Any]) -> Non
 
 def check_same_sources(directory: RunDirectory, config: Config) -> None:
     """That a finished run may stand for this config: its code, data and starting weights are as they were."""
-    for file in directory.path.glob("stages/*/summary.json"):
-        check_same_sources(RunDirectory(file.parent), load_config(file.parent))
+    for stage in directory.earlier_stages():
+        check_same_sources(stage, load_config(stage.path))
     with closing(EventLoop()) as events:
         now = freeze(config, open_problems(config, events, directory))
     if changed := _changed_inputs(directory, now):

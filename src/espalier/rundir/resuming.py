@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from espalier.base.errors import InputError
 from espalier.base.objects import CALLABLE
 from espalier.base.secrets import MASK
-from espalier.config.files import dotted, leaves, recipes
+from espalier.config.files import RECIPES, dotted, leaves
 from espalier.config.layers import Overrides, Source, read_layers
 from espalier.config.model import SECTIONS, Config, load_config
 from espalier.config.parts import section_of
@@ -48,12 +48,12 @@ class Request:
 
     @classmethod
     def of(cls, config: Config, source: Source, overrides: Overrides, stage: str | None = None) -> Self:
-        shipped, keys, recipe = next(iter(recipes().values())).absolute().parent, set(), None
+        keys, recipe = set(), None
         for layer in with_team(with_stage(read_layers(source, overrides), stage)):
             for key, entry in layer.items():
-                if entry.folder is None or not entry.folder.is_relative_to(shipped):
+                if entry.folder is None or not entry.folder.is_relative_to(RECIPES):
                     keys.add(dotted(key if key[1:] else (*key, "name")))
-                elif entry.folder == shipped:
+                elif entry.folder == RECIPES:
                     recipe = Path(entry.place.rpartition(",")[0]).stem
         return cls(config, frozenset(keys), recipe)
 

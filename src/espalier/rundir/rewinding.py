@@ -1,7 +1,7 @@
 """Taking a run's directory back to a step, for a resume or a rollback. What came later is set aside."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -28,6 +28,21 @@ def step_to_resume(directory: RunDirectory) -> int:
         lack = f"{len(missing)} of {step} steps, from step {missing[0]}"
         raise _refusal(directory, f"{directory.metrics_file.name}, which its guards replay, lacks {lack}")
     return step
+
+
+def last_good_step(directory: RunDirectory, since: int, rollbacks: Sequence[int]) -> int:
+    """Of the checkpoints from before the trouble began at `since`, the best on validation or else the newest.
+
+    0 is the starting model. `rollbacks` are the steps that the run has already gone back to.
+    """
+    steps = [step for step in directory.ranked_steps() if step < since]
+    if (before := directory.score(0)) and before["low"] is not None:
+        worse = {step for step in steps if (directory.score(step) or before)["score"] < before["low"]}
+        steps = [step for step in steps if step < min(worse, default=since) or directory.score(step)]
+        steps = [step for step in steps if step not in worse]
+    if len(rollbacks) > 1 and rollbacks[-1] == rollbacks[-2]:  # that one has failed twice
+        steps = [step for step in steps if step != rollbacks[-1]]
+    return directory.checkpoints.first_whole(steps, for_resume=True) or 0
 
 
 def new_run_advice(directory: RunDirectory) -> str:

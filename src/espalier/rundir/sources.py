@@ -13,17 +13,10 @@ from espalier.rundir.provenance import check_own_files
 
 def open_source(source: Source, overrides: Overrides) -> tuple[RunDirectory | None, Config]:
     """The run, if the source is one, and its config."""
-    run = (
-        None
-        if isinstance(source, Mapping | Resolved) or not RunDirectory(source).exists
-        else RunDirectory(source)
-    )
-    if run is not None:
-        run.summary()  # a newer format is refused before its config is read
-    config = load_config(source, overrides)
-    if run is None:
-        return None, config
-    check_own_files(run, config)
+    if isinstance(source, Mapping | Resolved) or not (run := RunDirectory(source)).exists:
+        return None, load_config(source, overrides)
+    run.summary()  # a newer format is refused before its config is read
+    check_own_files(run, config := load_config(source, overrides))
     return run, without_stale_start(config)
 
 

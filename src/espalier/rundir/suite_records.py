@@ -1,27 +1,18 @@
 """The files in a run's `suites` folder: a record for each step, suite and seed."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from espalier.base.files import read_record
 from espalier.base.keys import identity
 from espalier.rundir.directory import RunDirectory
 
-_FIELDS = {"suite", "seed", "score", "step", "position", "key"}
+FIELDS = {"suite", "seed", "score", "step", "position", "key"}
 
 
 def record_file(run: RunDirectory, step: int, plan: Mapping[str, Any]) -> Path:
     return run.path / "suites" / f"{identity(plan['suite'])}-step{step}-seed{plan['seed']}.json"
-
-
-def read_record(file: Path) -> dict[str, Any] | None:
-    """A damaged record counts as missing."""
-    try:
-        record = dict(json.loads(file.read_bytes()))
-    except (OSError, TypeError, ValueError):
-        return None
-    return record if record.keys() >= _FIELDS else None
 
 
 def trained_records(run: RunDirectory) -> list[dict[str, Any]]:
@@ -40,7 +31,7 @@ def starting_records(run: RunDirectory, trained: Sequence[Mapping[str, Any]]) ->
 
 def _by_age(run: RunDirectory) -> list[dict[str, Any]]:
     files = sorted(run.path.glob("suites/*.json"), key=lambda file: file.stat().st_mtime_ns)
-    return [record for record in map(read_record, files) if record]
+    return [record for file in files if (record := read_record(file, FIELDS))]
 
 
 def _like_the_newest(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -57,10 +57,8 @@ def dry_run(source: Source, overrides: Overrides = ()) -> dict[str, Any]:
     with Trainer(replace(request, config=longest)) as trainer:
         start = time.perf_counter()
         _check_episodes(config, trees := trainer.rollout())
-        replies, advantages = (
-            [d for tree in trees for d in tree.decisions if d.tokens],
-            trainer.advantages(trees),
-        )
+        replies = [d for tree in trees for d in tree.decisions if d.tokens]
+        advantages = trainer.advantages(trees)
         advantages.update(dict.fromkeys(replies, 1.0))
         turns = trainer.update(advantages)["turns"]
         seconds = time.perf_counter() - start

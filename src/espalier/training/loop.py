@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from espalier.base.errors import NonFiniteError, RunStopped
+from espalier.rundir.rewinding import last_good_step
 from espalier.training.endings import end, ending_on_error
 from espalier.training.guards import Violation
-from espalier.training.monitor import Monitor, last_good_step
+from espalier.training.monitor import Monitor
 from espalier.training.status import StatusLine
 from espalier.training.trainer import Trainer
 
@@ -123,7 +124,7 @@ class Loop:
             self._stop_for(
                 f"{message}{spent} To go on regardless, resume with guards.{violation.guard}=warn."
             )
-        rollbacks.append(good := last_good_step(recorder.directory, violation, rollbacks))
+        rollbacks.append(good := last_good_step(recorder.directory, violation.since, rollbacks))
         scale = guards.rate_factor ** len(rollbacks)
         message += f" Going back to step {good}, at {scale:.3g} times the rate."
         recorder.note(recorder.step, "rollback", message)

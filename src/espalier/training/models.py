@@ -33,7 +33,7 @@ class Models:
         self._config, self._loop, self._critic = config, loop, None
         self._stack = loop.resources.enter_context(ExitStack())
         workers = build_workers(config, loop, self._stack, checkpoint, plan)
-        if config.credit.uses_critic and config.loss.uses_advantages:  # after the plan, which counts it
+        if config.has_critic:  # after the plan, which counts it
             self._critic = Critic(config.critic, config.model, checkpoint and checkpoint / CRITIC)
             if checkpoint is not None:
                 self._critic.optimizer.load(checkpoint / CRITIC / OPTIMIZER)

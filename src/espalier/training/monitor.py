@@ -27,7 +27,7 @@ _NO_RESTARTS = (
     "The budget has paid for no restart so far. Either the starts take all of it, so raise it or lower "
     "rollout.group_size, or every problem was solved at once or got no reward."
 )
-_RECENT_STEPS = 10
+_FIRST_STEPS, _RECENT_STEPS = 5, 10
 _FAILING_STEPS = 3
 _FAILING_STEPS_OF_PART = 5
 """More than for a whole run, as a part may have only one group in a step."""
@@ -77,18 +77,17 @@ class Monitor:
             self._failing_parts[part] = (self._failing_parts[part] + 1) * has_failed
             self._working_parts |= set() if has_failed else {part}
         is_even = row["group_std"] == 0 and self._compares_episodes
-        loss = self._config.loss
+        config, loss = self._config, self._config.loss
         has_credit = row.get("credited") and not (loss.kl and loss.kl_in == "reward")
         self._even_steps += is_even
         self._steps_without_signal += is_even and not has_credit
-        if row["step"] == self._steps_without_signal == min(5, self._config.run.steps):
-            violations.append(Violation("signal", "warn", 0, _NO_SIGNAL))
-        is_untaught = self._config.teacher.name and "kl_to_teacher" not in self.latest
-        if is_untaught and row["step"] == min(5, self._config.run.steps):
-            violations.append(Violation("teacher", "warn", 0, _NO_TEACHING))
-        is_unspent = self._config.rollout.restarts and "restarts" not in self.latest
-        if is_unspent and row["step"] == min(5, self._config.run.steps):
-            violations.append(Violation("budget", "warn", 0, _NO_RESTARTS))
+        if row["step"] == min(_FIRST_STEPS, config.run.steps):
+            if self._steps_without_signal == row["step"]:
+                violations.append(Violation("signal", "warn", 0, _NO_SIGNAL))
+            if config.teacher.name and "kl_to_teacher" not in self.latest:
+                violations.append(Violation("teacher", "warn", 0, _NO_TEACHING))
+            if config.rollout.restarts and "restarts" not in self.latest:
+                violations.append(Violation("budget", "warn", 0, _NO_RESTARTS))
         return violations + self._lasting(row)
 
     def _lasting(self, row: Mapping[str, Any]) -> list[Violation]:
@@ -183,20 +182,3 @@ def is_all_failed(row: Mapping[str, Any]) -> bool:
 def _errors(trees: Sequence[Tree], *, scored: bool) -> Counter[str]:
     episodes = (episode for tree in trees for episode in tree.episodes)
     return Counter(e.last.error for e in episodes if e.last.error and (e.parts is not None) == scored)
-
-
-def last_good_step(directory: RunDirectory, violation: Violation, rollbacks: Sequence[int]) -> int:
-    """Of the checkpoints from before the trouble, the best on validation or else the newest.
-
-    0 is the starting model. `rollbacks` are the steps that the run has already gone back to.
-    """
-    steps = [step for step in directory.ranked_steps() if step < violation.since]
-    if (before := directory.score(0)) and before["low"] is not None:
-        worse = {step for step in steps if (directory.score(step) or before)["score"] < before["low"]}
-        steps = [
-            step for step in steps if step < min(worse, default=violation.since) or directory.score(step)
-        ]
-        steps = [step for step in steps if step not in worse]
-    if len(rollbacks) > 1 and rollbacks[-1] == rollbacks[-2]:  # that one has failed twice
-        steps = [step for step in steps if step != rollbacks[-1]]
-    return directory.checkpoints.first_whole(steps, for_resume=True) or 0

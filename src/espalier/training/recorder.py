@@ -88,7 +88,7 @@ class Recorder:
         self.step, self.row = step, {}
         rewind(self.directory, step, "rollback", keep)
         self._after_rewind()
-        self._trackers.close("rolled back", f"A guard went back to step {step}.", has_failed=True)
+        self._trackers.close("rolled back", f"The run went back to step {step}.", has_failed=True)
         self._trackers.open(self.directory, self._history())
 
     def start_trace(self, batch: Batch, step: int, worker: RolloutWorker) -> WriteTrace | None:

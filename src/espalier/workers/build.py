@@ -57,12 +57,8 @@ def open_rollouts(
         return Rollouts(config, loop, RolloutWorker(config, {}, {}, _open_env_hosts(config, loop.resources)))
     if config.eval.metric == "loss":  # nothing is drawn, so no engine is started
         env_hosts, policies = _open_env_hosts(config, loop.resources), Policies(config, checkpoint=checkpoint)
-        logprobs = partial(
-            token_logprobs,
-            policies.main,
-            config.rollout.decoding,
-            wanted_tokens(config, policies.main.device),
-        )
+        tokens = wanted_tokens(config, policies.main.device)
+        logprobs = partial(token_logprobs, policies.main, config.rollout.decoding, tokens)
         return Rollouts(config, loop, _on_policies(config, policies, env_hosts), logprobs)
     _say_what_is_lost(config)
     if config.cluster.plays_on_ray:

@@ -1,8 +1,10 @@
 """Finds each policy's weights and reads its tokenizer, which takes none of the code that runs models."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from espalier.base.errors import InputError
+from espalier.chat.renderer import Renderer
 from espalier.config.model import Config
 from espalier.config.policies import policy_settings, trained_policies
 from espalier.model.text_config import TextConfig
@@ -33,3 +35,7 @@ def read_text_configs(config: Config) -> dict[str, TextConfig]:
         name: TextConfig.read(settings, None if is_gone else find_weights(config, None, name))
         for name, settings in policy_settings(config).items()
     }
+
+
+def make_renderers(config: Config, texts: Mapping[str, TextConfig]) -> dict[str, Renderer]:
+    return {name: Renderer(text.tokenizer, config.chat, text.stop_ids) for name, text in texts.items()}

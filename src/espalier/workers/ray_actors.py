@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 from espalier.base import objects
 from espalier.base.errors import InputError, NonFiniteError
-from espalier.chat.renderer import Renderer
 from espalier.cluster.handles import Content, DecisionHandle, Pickles, split
 from espalier.cluster.sampling import Contexts, PackedRequest, RemoteSampler, serve_requests
 from espalier.cluster.workers import Worker
@@ -24,7 +23,7 @@ from espalier.config.model import Config, load_config
 from espalier.model.hardware import pick_device
 from espalier.sample.protocol import Sample
 from espalier.trace.store import write_columns
-from espalier.workers.model_files import read_text_configs
+from espalier.workers.model_files import make_renderers, read_text_configs
 from espalier.workers.rollout_worker import GroupRequest, RolloutWorker
 
 _OBJECTS = "objects"
@@ -44,9 +43,7 @@ class SamplerActor:
 
         config = _config(values, scratch)
         self._engines = Engines(config, checkpoint, WeightStore(scratch) if scratch else None)
-        self._renderers = {
-            n: Renderer(v.tokenizer, config.chat, v.stop_ids) for n, v in read_text_configs(config).items()
-        }
+        self._renderers = make_renderers(config, read_text_configs(config))
         self._started = asyncio.ensure_future(self._engines.refresh())
         self._reported = dict.fromkeys(self._renderers, 0)
         self._batches, self._contexts = 0, Contexts()

@@ -123,10 +123,8 @@ class RemoteLearners:
         self._config, self._group, self._loop, self._scratch = config, group, loop, scratch
         self._checkpoint = checkpoint and checkpoint.resolve()
         self._since_checkpoint: list[tuple[str, Sequence[Any]]] = []
-        self._num_shares, self._lock = (
-            config.cluster.learners // config.cluster.sequence_parallel,
-            asyncio.Lock(),
-        )
+        self._num_shares = config.cluster.learners // config.cluster.sequence_parallel
+        self._lock = asyncio.Lock()
         self._workers: list[Worker] = []
         self._state: dict[str, Any] = {}
         self._call("state")

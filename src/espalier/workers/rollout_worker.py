@@ -10,7 +10,6 @@ from pathlib import Path
 
 from espalier.base.calls import Failure
 from espalier.base.errors import InputError
-from espalier.chat.renderer import Renderer
 from espalier.config.model import Config
 from espalier.config.parts import naming
 from espalier.envs.protocol import Observation, Problem, Progress
@@ -27,6 +26,7 @@ from espalier.rollout.team import Team
 from espalier.sample.protocol import Sampler
 from espalier.trace.record import Decision, Tree
 from espalier.trace.store import write_trees
+from espalier.workers.model_files import make_renderers
 
 _PLANS_KEPT = 8
 
@@ -86,9 +86,7 @@ class RolloutWorker:
         """Without text configs, only scripted players and endpoints can play."""
         self._num_workers = num_workers
         self._config, self._text_configs, self._samplers = config, text_configs, samplers
-        self.renderers = {
-            name: Renderer(v.tokenizer, config.chat, v.stop_ids) for name, v in text_configs.items()
-        }
+        self.renderers = make_renderers(config, text_configs)
         self.env_hosts = env_hosts or EnvHosts(config)
         self._players: dict[str, tuple[dict[str, Agent | Team], asyncio.Semaphore]] = {}
         self._playing = self._reported = 0
@@ -114,10 +112,8 @@ class RolloutWorker:
 
     async def play(self, request: GroupRequest) -> tuple[Tree, int]:
         """Also returns the tokens that the samplers have computed since the last group ended."""
-        (players, limit), part = (
-            self._players_and_limit(request.plan),
-            self._config.part_named(request.problem.part),
-        )
+        players, limit = self._players_and_limit(request.plan)
+        part = self._config.part_named(request.problem.part)
         shared = RolloutContext(
             part.make_env, self.env_hosts[part.part], limit, request.key, request.progress
         )

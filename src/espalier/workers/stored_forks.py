@@ -91,10 +91,8 @@ class Forker:
 
     def _problem(self, step: int, root: Decision) -> Problem:
         """In an async run, a step's groups may have been drawn earlier or later."""
-        number, problems = (
-            (step - 1) * self._config.rollout.problems + root.group,
-            self._problems.parts[root.part],
-        )
+        number = (step - 1) * self._config.rollout.problems + root.group
+        problems = self._problems.parts[root.part]
         own = root.notes.get(PLACE, groups_among(number, self._problems.weights)[root.part])
         reach = _GROUPS_SEARCHED if self._config.rollout.staleness else 0
         for place in sorted(range(max(0, own - reach), own + reach + 1), key=lambda one: abs(one - own)):

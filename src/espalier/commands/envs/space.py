@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from espalier.base.errors import InputError
+from espalier.base.files import writing
 from espalier.base.secrets import dump_settings, is_secret_name
 from espalier.commands.envs.explore import find_env
 from espalier.config.layers import Overrides
@@ -73,7 +74,7 @@ def write_space(name: str, overrides: Overrides = (), *, out: str | os.PathLike[
         "server/__init__.py": "",
         "server/app.py": _APP,
     }
-    try:
+    with writing(target):
         shutil.copytree(
             Path(__file__).parents[2], target / "espalier", ignore=shutil.ignore_patterns("__pycache__")
         )
@@ -83,8 +84,6 @@ def write_space(name: str, overrides: Overrides = (), *, out: str | os.PathLike[
             (target / file).write_text(text, encoding="utf-8")
         for source, copy in copies.items():
             shutil.copyfile(source, target / copy)
-    except OSError as error:
-        raise InputError(f"{target} could not be written: {error}. Choose another --out.") from None
     return target
 
 

@@ -14,7 +14,7 @@ from espalier.config.files import leaves
 from espalier.config.model import PLUGINS, SECTIONS
 from espalier.evaluate.statistics import difference_interval, mean_interval
 from espalier.rundir.best_model import describe_ending
-from espalier.rundir.directory import RunDirectory
+from espalier.rundir.directory import STAGES, RunDirectory
 from espalier.rundir.provenance import made_from
 
 _INCIDENTAL = ("run.seed", "run.time_limit", "run.memory_gb", "run.trackers", "run.wandb_", "provenance.")
@@ -60,7 +60,7 @@ def compare(runs: Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
 
 def variant_settings(directory: RunDirectory) -> dict[str, Any]:
     """Of an earlier stage, its changes count, and not the path of the checkpoint that it handed on."""
-    stages = directory.path.resolve() / "stages"
+    stages = directory.path.resolve() / STAGES
 
     def of(run: RunDirectory) -> dict[str, Any]:
         values = leaves(_with_newer_keys(run.frozen_config()))
@@ -70,9 +70,9 @@ def variant_settings(directory: RunDirectory) -> dict[str, Any]:
 
     last = of(directory)
     return last | {
-        f"stages.{file.parent.name}.{key}": value
-        for file in sorted(stages.glob("*/summary.json"))
-        for key, value in of(RunDirectory(file.parent)).items()
+        f"stages.{stage.path.name}.{key}": value
+        for stage in directory.earlier_stages()
+        for key, value in of(stage).items()
         if value != last.get(key)
     }
 
@@ -98,7 +98,7 @@ def shares_of_parts(settings: Mapping[str, Any]) -> dict[str, float]:
 
 def variant_sources(directory: RunDirectory) -> dict[str, str]:
     """A hash each of the code, the data and the starting weights, those of earlier stages included."""
-    earlier = [RunDirectory(file.parent) for file in sorted(directory.path.glob("stages/*/summary.json"))]
+    earlier = directory.earlier_stages()
     made = [made_from(run, with_start=not earlier) for run in (directory, *earlier)]
     return {kind: identity([one[kind] for one in made])[:8] for kind in made[0]}
 

@@ -21,7 +21,7 @@ from espalier.rundir.directory import RunDirectory
 _log = logging.getLogger(__name__)
 
 
-class Entrant(Settings):
+class _Entry(Settings):
     model: str | None = None
     """On the hub, or a model's folder, or a run."""
     baseline: str | None = None
@@ -47,7 +47,7 @@ def eval_models(
             one.baseline,
             [*as_arguments(overrides), *_changes(one, folder)],
         )
-        for one, folder in _entrants(models)
+        for one, folder in _entries(models)
     ]
     # All are read first, as a mistake in the last entry should not wait for the others.
     rivals = [load_config(source, changes).model.name for _, _, changes in plans]
@@ -80,7 +80,7 @@ def ranking_table(rows: Sequence[Mapping[str, Any]]) -> str:
     return Table("", header, [cells(row) for row in rows]).markdown().strip()
 
 
-def _entrants(models: Any) -> list[tuple[Entrant, Path]]:
+def _entries(models: Any) -> list[tuple[_Entry, Path]]:
     place, folder = "models", Path()
     if isinstance(models, str | os.PathLike):
         path = Path(models).expanduser()
@@ -93,7 +93,7 @@ def _entrants(models: Any) -> list[tuple[Entrant, Path]]:
     found = []
     for number, item in enumerate(models, 1):
         try:
-            one = parse_settings(Entrant, item if isinstance(item, Mapping) else {"model": item}, "models")
+            one = parse_settings(_Entry, item if isinstance(item, Mapping) else {"model": item}, "models")
             if bool(one.model) == bool(one.baseline):
                 raise InputError("it needs either a model or a baseline.")
         except InputError as error:
@@ -102,7 +102,7 @@ def _entrants(models: Any) -> list[tuple[Entrant, Path]]:
     return found
 
 
-def _changes(one: Entrant, folder: Path) -> list[str]:
+def _changes(one: _Entry, folder: Path) -> list[str]:
     """An adapter that is named as a model is merged as it loads, so the config's own LoRA does not apply."""
     if one.model is None:
         return as_arguments(one.settings)

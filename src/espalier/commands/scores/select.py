@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError, suggest
-from espalier.base.files import write_text
+from espalier.base.files import write_text, writing
 from espalier.base.keys import identity
 from espalier.commands.scores.eval import open_cache
 from espalier.config.launch import launch
@@ -61,16 +61,11 @@ def select(
     rows = [_summary(problem, tree) for problem, tree in zip(problems, trees, strict=True)]
     is_shard = config.select.instances is not None
     chosen = [_row(problem) for problem, row in zip(problems, rows, strict=True) if row["selected"]]
-    try:
-        with one_at_a_time(folder / "summary.csv"):
-            _write_summary(folder / "summary.csv", rows, is_shard)
-        with one_at_a_time(target) if is_shard else nullcontext():
-            chosen = [*(_of_other_shards(target, problems) if is_shard else ()), *chosen]
-            write_parquet(target, chosen)
-    except OSError as error:
-        raise InputError(
-            f"{error.filename} cannot be written: {error.strerror}. Choose another --out."
-        ) from None
+    with writing(folder), one_at_a_time(folder / "summary.csv"):
+        _write_summary(folder / "summary.csv", rows, is_shard)
+    with writing(target), one_at_a_time(target) if is_shard else nullcontext():
+        chosen = [*(_of_other_shards(target, problems) if is_shard else ()), *chosen]
+        write_parquet(target, chosen)
     if not chosen:
         _log.warning(
             "%s is empty. Raise select.trials, or use problems nearer to what the model can do.", target

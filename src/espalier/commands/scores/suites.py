@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from espalier.base.errors import EspalierError, InputError
-from espalier.base.files import write_text
+from espalier.base.files import read_record, write_text
 from espalier.base.keys import identity
 from espalier.config.layers import Overrides, Source
 from espalier.config.model import Config
@@ -18,7 +18,7 @@ from espalier.rundir.exposure import Exposure, exposure_of
 from espalier.rundir.fingerprints import PLAYER, fingerprint
 from espalier.rundir.held_out import ids_of
 from espalier.rundir.sources import choose_model, open_source
-from espalier.rundir.suite_records import read_record, record_file
+from espalier.rundir.suite_records import FIELDS, record_file
 from espalier.workers.build import open_rollouts
 from espalier.workers.rollouts import workspace
 
@@ -57,7 +57,7 @@ def score_suites(source: Source, overrides: Overrides = (), *, dry_run: bool = F
             own = problems[plan["suite"]]
             conditions = _conditions(plan, own, config, marks)
             key, path = identity([conditions, marks[PLAYER]]), run and record_file(run, step, plan)
-            record = read_record(path) if path else None
+            record = read_record(path, FIELDS) if path else None
             if not record or record["key"] != key:
                 if rollouts is None:
                     counts = _check_unseen(exposure_of(run, step, config, events), problems, config)

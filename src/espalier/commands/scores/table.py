@@ -135,11 +135,8 @@ def _add_start(starts: list[_Method], directory: RunDirectory) -> None:
     """Runs that share their start count once. What an earlier stage handed on differs from seed to seed."""
     if not (records := _records(directory, of_start=True)):
         return
-    settings, sources, run = (
-        _start_settings(directory),
-        variant_sources(directory),
-        directory.frozen_config()["run"],
-    )
+    settings, sources = _start_settings(directory), variant_sources(directory)
+    run = directory.frozen_config()["run"]
     is_handed_on = bool(run.get("start_from") and not settings["run.start_from"])
     if trained_records(directory) and not is_handed_on:
         del sources["data"]  # suites bring their own

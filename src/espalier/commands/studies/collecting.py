@@ -89,11 +89,11 @@ class Collector:
         team: TeamSettings | None = None,
     ) -> Iterator[Tree]:
         config = self.config
-        cast = RolloutPlan(config.rollout, [forks.get(name, 1) for name in config.team.order], team)
+        plan = RolloutPlan(config.rollout, [forks.get(name, 1) for name in config.team.order], team)
         for start in range(0, len(problems), _AT_ONCE):
             label = f"Problems from {start + 1} of {len(problems)}"
             trees = self.rollouts.play(
-                cast, problems[start : start + _AT_ONCE], ("measure", config.eval.seed, key), label
+                plan, problems[start : start + _AT_ONCE], ("measure", config.eval.seed, key), label
             )
             if (errors := failures(trees)) and not any(tree.returns for tree in trees):
                 raise EspalierError(f"No episode was scored: {errors.most_common(1)[0][0]}")

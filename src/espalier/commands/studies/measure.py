@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import EspalierError, InputError, suggest
+from espalier.base.files import writing
 from espalier.base.keys import identity
 from espalier.base.logs import read_log, write_log
-from espalier.base.secrets import scrub
 from espalier.commands.scores.suites import suite_problems
 from espalier.commands.studies.collecting import Collector
+from espalier.commands.studies.jobs import as_typed
 from espalier.commands.studies.sweep import cell_name
 from espalier.config.layers import Overrides, Source, as_arguments
 from espalier.config.model import Config
@@ -101,7 +101,7 @@ def _cells(study: str, source: Source, arguments: list[str], out: Path) -> Itera
             picked = {"teams": team, "models": model, "alternatives": n, "continuations": c}
             words = [*arguments, *(f"measure.{key}={value}" for key, value in picked.items() if value)]
             named = os.fspath(source) if isinstance(source, str | os.PathLike) else "CONFIG"
-            command = shlex.join(map(scrub, ["espalier", "measure", study, named, *words, "--out", str(out)]))
+            command = as_typed(["measure", study, named, *words, "--out", str(out)])
             yield _Cell(run, config, checkpoint, labels, out / study / f"{cell_name(labels)}.jsonl", command)
 
 
@@ -148,12 +148,8 @@ def _collect(study: str, cells: list[_Cell]) -> Iterator[_Cell]:
     with workspace() as events:
         suites = suite_problems(config) if study == "start" else {}
         suites = suites or {"validation": choose_eval_set(cells[0].run, config, events).problems}
-        try:
+        with writing(cells[0].file.parent):
             cells[0].file.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"{cells[0].file.parent} cannot be written: {error.strerror}. Choose another --out."
-            ) from None
         folder = checkpoint / CRITIC if study == "credit" and checkpoint else None
         critic = Critic(config.critic, config.model, folder) if folder and folder.is_dir() else None
         collector = Collector(config, open_rollouts(config, events, checkpoint), critic)

@@ -71,20 +71,9 @@ def sweep(
         own = [*fixed, *as_arguments(chosen)]
         check_can_learn(config := load_config(source, own))
         directory = RunDirectory(Path(out) / cell_name(chosen))
-        cells.append(
-            _Cell(
-                directory,
-                Request.of(config, source, own),
-                [
-                    "train",
-                    os.fspath(source),
-                    *own,
-                    "--out",
-                    str(directory.path),
-                    *["--resume"] * directory.path.exists(),
-                ],
-            )
-        )
+        resume = ["--resume"] * directory.path.exists()
+        train = ["train", os.fspath(source), *own, "--out", str(directory.path), *resume]
+        cells.append(_Cell(directory, Request.of(config, source, own), train))
     if len({cell.directory.path for cell in cells}) < len(cells):
         raise InputError("The sweep section lists a value twice. Remove one.")
     finished = [cell.is_finished for cell in cells]

@@ -76,10 +76,10 @@ def _of_engines(run: RunFile, facts: ModelFacts) -> Derived:
         )
         values["sampler.data_parallel"] = "NGPUS_PER_NODE", replicas
     if run.command == "train":
-        session, is_apart = run["N_NODES_TRAIN"] * run["NGPUS_PER_NODE"], run["N_NODES_ROLLOUT"] > 0
+        learners, is_apart = run["N_NODES_TRAIN"] * run["NGPUS_PER_NODE"], run["N_NODES_ROLLOUT"] > 0
         values |= {
-            "cluster.learners": ("N_NODES_TRAIN", session),
-            "cluster.samplers": ("GEN_TP", replicas if session > 1 or is_apart else 0),
+            "cluster.learners": ("N_NODES_TRAIN", learners),
+            "cluster.samplers": ("GEN_TP", replicas if learners > 1 or is_apart else 0),
             "cluster.pools": ("N_NODES_ROLLOUT", "separate" if is_apart else "shared"),
             "cluster.address": ("NNODES", "auto" if run["NNODES"] > 1 else None),
             "rollout.staleness": ("STALENESS", run["STALENESS"] * (run["TRAINING_MODE"] == "async")),

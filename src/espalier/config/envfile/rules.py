@@ -155,9 +155,9 @@ def _of_topology(run: RunFile, facts: ModelFacts) -> Iterator[Finding]:
     )
     message = f"NNODES={nodes} is not N_NODES_TRAIN + N_NODES_ROLLOUT = {train} + {rollout}. Change one."
     yield _fatal("nodes", nodes != train + rollout, message)
-    session = train * run["NGPUS_PER_NODE"]
-    message = f"SP_SIZE={size} does not divide the {session} GPUs of {train} training nodes. Change one."
-    yield _fatal("SP_SIZE", session % size > 0, message)
+    gpus = train * run["NGPUS_PER_NODE"]
+    message = f"SP_SIZE={size} does not divide the {gpus} GPUs of {train} training nodes. Change one."
+    yield _fatal("SP_SIZE", gpus % size > 0, message)
     message = "Async needs a pool for rollouts. Set N_NODES_ROLLOUT to 1 or more."
     yield _fatal("rollout pool", run["TRAINING_MODE"] == "async" and not rollout, message)
     is_tight = train == 1 and run["MAX_PROMPT"] + run["MAX_RESP"] >= 120_000

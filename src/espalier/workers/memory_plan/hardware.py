@@ -39,9 +39,8 @@ class Hardware:
             free = free_bytes(device) // (1 if cluster.address else cluster.learners)
             return cls("cpu", dtype, _capped(config, free + used_bytes()), used_bytes())
         memory = card = torch.cuda.get_device_properties(device).total_memory
-        if (
-            not cluster.trains_on_ray
-        ):  # Ray gives whole cards, on which the run's other processes are starting
+        # Ray gives whole cards, on which the run's other processes are starting.
+        if not cluster.trains_on_ray:
             memory = min(card, free_bytes(device) + torch.cuda.memory_allocated(device) + CUDA_PROCESS)
         return cls("cuda", dtype, _capped(config, memory), CUDA_PROCESS, card)
 

@@ -42,7 +42,7 @@ class Footprints:
         if config.teacher.name and not config.teacher.is_self:
             with naming_teacher():
                 teacher = measure(teacher_settings(config))
-        if config.credit.uses_critic and config.loss.uses_advantages:
+        if config.has_critic:
             settings = _saved(critic_model(config.critic, config.model), checkpoint, CRITIC)
             critic = measure(settings, "critic", trained=True)
         return cls(trained, frozen, dict(trained) if config.needs_reference else {}, teacher, critic)

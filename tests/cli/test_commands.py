@@ -3,6 +3,8 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -175,6 +177,8 @@ def test_doctor(command):
     report = json.loads(command("doctor", "--json")[1])
     assert report["versions"]["torch"] in command("doctor")[1]
     assert report["extras"]["gym"]["version"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert report["extras"].keys() == project["optional-dependencies"].keys() - {"dev"}
 
 
 def test_compare_pairs_problems_and_counts_runs(command, config, tmp_path):

@@ -1,6 +1,7 @@
 """`doctor`: the hardware, versions and extras that a run would use."""
 
 import platform
+import re
 import shutil
 from importlib import metadata
 from typing import Any
@@ -13,19 +14,6 @@ from espalier.model.hardware import pick_device, pick_dtype
 from espalier.sandbox.bubblewrap import require_sandbox
 
 _PACKAGES = ("espalier-rl", "torch", "transformers", "peft")
-_EXTRAS = {
-    "docker": "docker",
-    "gym": "gymnasium",
-    "hub": "datasets",
-    "kubernetes": "kubernetes",
-    "mcp": "mcp",
-    "onnx": "onnxruntime",
-    "openenv": "openenv",
-    "ray": "ray",
-    "swebench": "swebench",
-    "tensorboard": "tensorboard",
-    "wandb": "wandb",
-}
 
 
 def doctor() -> dict[str, Any]:
@@ -44,8 +32,18 @@ def doctor() -> dict[str, Any]:
         },
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "sandbox": _sandbox(),
-        "extras": {extra: {"package": name, "version": _version(name)} for extra, name in _EXTRAS.items()},
+        "extras": _extras(),
     }
+
+
+def _extras() -> dict[str, dict[str, str | None]]:
+    """Of an extra with several packages, the first that is missing, or else the last."""
+    found: dict[str, dict[str, str | None]] = {}
+    requirements = "\n".join(metadata.requires("espalier-rl") or ())
+    for package, extra in re.findall(r"(?m)^([\w.-]+).*extra == .([\w-]+)", requirements):
+        if extra != "dev" and (extra not in found or found[extra]["version"]):
+            found[extra] = {"package": package, "version": _version(package)}
+    return found
 
 
 def _sandbox() -> str:

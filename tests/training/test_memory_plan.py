@@ -85,6 +85,17 @@ def test_a_published_recipe_fits_the_hardware_that_it_names(recipe):
         assert min(plan.micro_batch_tokens for plan in report.plans.values()) >= 2048, str(report)
 
 
+@pytest.mark.parametrize("kind", ["prompts", "env", "team", "harness"])
+@pytest.mark.parametrize(("hardware", "gpus"), [("cpu", {"gpus": 0}), ("gpu-80gb", {"gpu_memory": 80})])
+def test_init_names_the_memory_that_the_plan_gives(tmp_path, kind, hardware, gpus, monkeypatch):
+    monkeypatch.setattr("espalier.workers.memory_plan.hardware.used_bytes", lambda: 430 * 10**6)
+    monkeypatch.setattr("espalier.workers.memory_plan.hardware.free_bytes", lambda _: 16 * 10**9)
+    estimate = espalier.init(kind, out=tmp_path, hardware=hardware)["memory_gb"]
+    shape = {"model.name": published_shape(load_config(tmp_path).model.name)}
+    plan = espalier.check_memory(tmp_path, shape, **gpus).plans[""]
+    assert plan.learning.total() / 1e9 == pytest.approx(estimate, rel=0.2)
+
+
 def test_a_gpu_holds_20_bytes_a_weight_and_its_own_chunk_of_logits():
     parts = planned(memory=141).learning
     assert [parts[name] / WEIGHTS for name in ("weights", "optimiser", "reference model")] == [6, 8, 2]

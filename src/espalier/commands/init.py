@@ -18,31 +18,21 @@ class _Hardware:
     description: str
     sections: dict[str, str]
     """They replace the project's own."""
-    memory_gb: dict[str, float]
+    memory_gb: float
+    """About the peak of an update. A test holds it to the memory plan, which needs the model's files."""
+    check_flags: str
 
 
 _HARDWARE = {
-    "cpu": _Hardware(
-        "two CPU cores",
-        {},
-        {
-            "135M weights with their gradients and optimiser state": 135e6 * 16 / 1e9,
-            "a batch": 0.8,
-            "Python": 0.6,
-        },
-    ),
+    "cpu": _Hardware("two CPU cores", {}, 4, "--gpus 0"),
     "gpu-80gb": _Hardware(
         "one GPU with 80 GB",
         {
             "model": "  name: Qwen/Qwen3-4B-Instruct-2507\n  lora: {rank: 16, alpha: 32}\n",
             "optim": "  lr: 2.0e-5\n  micro_batch_tokens: 4096\n",
         },
-        # Qwen3-4B has 36 layers, and each keeps about 110,000 numbers a token with LoRA.
-        {
-            "4B weights in bf16": 8.0,
-            "adapters and their state": 0.5,
-            "4,096 tokens in a pass": 4096 * 36 * 110e3 * 2 / 1e9,
-        },
+        60,
+        "--gpus 1 --gpu-memory 80",
     ),
 }
 
@@ -62,22 +52,18 @@ def init(kind: str, *, out: str | os.PathLike[str] = ".", hardware: str | None =
     sources += [SCRIPTS / "simple_harness.py"] * (kind == "harness")
     if clash := next((target / path.name for path in sources if (target / path.name).exists()), None):
         raise InputError(f"{clash} exists. Choose another --out, or move it.")
-    memory = sum(chosen.memory_gb.values())
-    parts = "".join(f"#   {size:4.1f} GB  {part}\n" for part, size in chosen.memory_gb.items())
     config = (projects[kind] / "config.yaml").read_text(encoding="utf-8")
     for section, body in chosen.sections.items():
         config = re.sub(rf"(?m)^{section}:\n(?: .*\n)+", f"{section}:\n{body}", config)
+    config += f"\n# These settings are for {chosen.description}, and need about {chosen.memory_gb} GB.\n"
+    config += f"# `espalier check config.yaml {chosen.check_flags}` shows where that goes.\n"
     with writing(target):
         target.mkdir(parents=True, exist_ok=True)
         for path in sources:
             shutil.copyfile(path, target / path.name)
-        (target / "config.yaml").write_text(
-            f"{config}\n# These settings are for {chosen.description}, and need about {memory:.0f} GB:\n"
-            f"{parts}# `espalier train config.yaml --dry-run` measures it.\n",
-            encoding="utf-8",
-        )
+        (target / "config.yaml").write_text(config, encoding="utf-8")
     written = [str(target / path.name) for path in sources]
-    return {"files": written, "hardware": chosen.description, "memory_gb": memory}
+    return {"files": written, "hardware": chosen.description, "memory_gb": chosen.memory_gb}
 
 
 def _found_hardware() -> str:

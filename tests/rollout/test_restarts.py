@@ -182,12 +182,13 @@ def test_a_run_trains_on_restarts_and_stores_them(tmp_path):
     assert State().advantages(tree) != Grpo().advantages(tree)
 
 
-def test_the_episodes_to_imitate_beat_the_mean_of_the_starts(tmp_path, monkeypatch):
-    espalier.train(tiny_config(rollout__budget_episodes=8, run__steps=1), out=(run := tmp_path / "run"))
-    averaged = []
-    monkeypatch.setattr("espalier.commands.episodes.fmean", lambda own: averaged.append(own) or fmean(own))
+@pytest.mark.parametrize("branching", [{"rollout.budget_episodes": 8}, {"rollout.fork_rate": 0.5}])
+def test_the_episodes_to_imitate_beat_the_mean_of_the_starts(tmp_path, monkeypatch, branching):
+    espalier.train(tiny_config(run__steps=1), branching, out=(run := tmp_path / "run"))
+    means = []
+    monkeypatch.setattr("espalier.commands.episodes.fmean", lambda *own: means.append(fmean(*own)) or 0)
     espalier.write_episodes(run, out=tmp_path / "best.jsonl")
-    assert [(len(own), fmean(own)) for own in averaged] == [(8, metrics(run)[0]["reward"])]
+    assert means == [pytest.approx(metrics(run)[0]["reward"])]
 
 
 @pytest.mark.parametrize(

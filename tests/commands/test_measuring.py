@@ -77,6 +77,18 @@ def test_the_credit_of_a_runs_critic_is_measured_too(config, tmp_path):
     assert all(row["variance"]["mean"] > 0 for row in rows)
 
 
+def test_a_measured_rule_is_not_taken_for_another_or_for_its_edited_self(config, tmp_path):
+    (file := tmp_path / "rule.py").write_text("from espalier.credit.rules import Grpo as Mine\n")
+    settings = ["measure.problems=2", "measure.reference=2", f"credit.name={file}:Mine"]
+    for status in ("finished", "skipped"):
+        assert espalier.measure("credit", config, settings, out=tmp_path)[0]["status"] == status
+    with pytest.raises(InputError, match="was measured with other settings"):
+        espalier.measure("credit", config, [*settings, "credit.scale=false"], out=tmp_path)
+    file.write_text("from espalier.credit.rules import Grpo\nclass Mine(Grpo): ...\n")
+    with pytest.raises(InputError, match="was measured with other settings"):
+        espalier.measure("credit", config, settings, out=tmp_path)
+
+
 def test_screening_keeps_problems_with_mixed_rewards(config, tmp_path):
     (cell,) = espalier.measure("ablation", config, ["measure.screen=2"], out=tmp_path)
     assert 0 < len(buckets(cell)) < 12

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -37,11 +37,7 @@ _REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 def fingerprint(config: Config, checkpoint: Path | None, player: str | None = None) -> dict[str, Any]:
     """All that decides an episode but its problem. A file counts by its content, wherever it lies."""
     operational = tuple(f"{key}." for key in _marked(config, OPERATIONAL))
-    found = {
-        key: _by_content(config, key, value)
-        for key, value in leaves(config.to_dict())
-        if decides_episodes(key) and not f"{key}.".startswith(operational)
-    }
+    found = settings_by_content(config, lambda k: decides_episodes(k) and not f"{k}.".startswith(operational))
     if config.eval.metric != "reward":  # scores that were stored without this key stay valid
         found["eval.metric"] = config.eval.metric
     start = config.run.start_from or config.model.name
@@ -50,6 +46,10 @@ def fingerprint(config: Config, checkpoint: Path | None, player: str | None = No
         [weights_of(str(one), config.model.revision) for one in weights if one]
     )
     return found | {"the version of Espalier": metadata.version("espalier-rl")}
+
+
+def settings_by_content(config: Config, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    return {key: _by_content(config, key, one) for key, one in leaves(config.to_dict()) if is_wanted(key)}
 
 
 def commit_at_hand(name: str, revision: str | None) -> str | None:

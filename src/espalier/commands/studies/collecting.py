@@ -27,6 +27,11 @@ _CRITIC_TOKENS = 1024
 _START_SAMPLES, _START_TEMPERATURE = 4, 0.7
 
 
+def measures_own_rule(config: Config) -> bool:
+    """Whether the study of credit has a row for the config's rule, beside the published ones."""
+    return not isinstance(config.credit, C3 | Magrpo | Gae)
+
+
 @dataclass(frozen=True)
 class Collector:
     config: Config
@@ -106,7 +111,7 @@ class Collector:
             "c3": credit_by(C3(), returns),
             "magrpo": credit_by(Magrpo(), [own[:1] for own in returns]),
         }
-        if not isinstance(rule, C3 | Magrpo | Gae):
+        if measures_own_rule(self.config):
             credits[rule.name] = credit_by(rule, returns)
         if self.critic is not None:
             states, after = describe_states(tree), [tree.children(decision)[0] for decision in found]

@@ -14,7 +14,7 @@ from espalier.base.files import writing
 from espalier.base.keys import identity
 from espalier.base.logs import read_log, write_log
 from espalier.commands.scores.suites import suite_problems
-from espalier.commands.studies.collecting import Collector
+from espalier.commands.studies.collecting import Collector, measures_own_rule
 from espalier.commands.studies.jobs import as_typed
 from espalier.commands.studies.sweep import cell_name
 from espalier.config.layers import Overrides, Source, as_arguments
@@ -24,7 +24,7 @@ from espalier.learn.critic import Critic
 from espalier.rundir.checkpoints import CRITIC
 from espalier.rundir.directory import RunDirectory
 from espalier.rundir.eval_problems import choose_eval_set
-from espalier.rundir.fingerprints import fingerprint
+from espalier.rundir.fingerprints import fingerprint, settings_by_content
 from espalier.rundir.held_out import ids_of
 from espalier.rundir.sources import choose_model, open_source
 from espalier.workers.build import open_rollouts
@@ -69,7 +69,7 @@ def measure(
     cells = list(_cells(study, source, as_arguments(overrides), Path(out).expanduser()))
     status: dict[Path, str] = {}
     for _, alike in groupby(cells, key=lambda cell: id(cell.config)):
-        status |= _status(list(alike))
+        status |= _status(study, list(alike))
     waiting = [] if dry_run else [cell for cell in cells if status[cell.file] == "planned"]
     for _, alike in groupby(waiting, key=lambda cell: id(cell.config)):
         group = list(alike)
@@ -105,10 +105,10 @@ def _cells(study: str, source: Source, arguments: list[str], out: Path) -> Itera
             yield _Cell(run, config, checkpoint, labels, out / study / f"{cell_name(labels)}.jsonl", command)
 
 
-def _status(cells: list[_Cell]) -> dict[Path, str]:
+def _status(study: str, cells: list[_Cell]) -> dict[Path, str]:
     """Of the cells of one team and model."""
     stored = {cell.file: rows[0]["key"] for cell in cells if (rows := read_log(cell.file))}
-    key = _key(cells[0].config, cells[0].checkpoint) if stored else None
+    key = _key(study, cells[0].config, cells[0].checkpoint) if stored else None
     if stale := next((file for file, made in stored.items() if made != key), None):
         raise InputError(
             f"{stale} was measured with other settings, weights, code or data. Choose another --out, or "
@@ -117,7 +117,7 @@ def _status(cells: list[_Cell]) -> dict[Path, str]:
     return {cell.file: "skipped" if cell.file in stored else "planned" for cell in cells}
 
 
-def _key(config: Config, checkpoint: Path | None) -> str:
+def _key(study: str, config: Config, checkpoint: Path | None) -> str:
     """Of all that decides a cell's rows. Sets that are not at hand were not measured."""
     data = []
     for part in config.parts.values():
@@ -127,6 +127,8 @@ def _key(config: Config, checkpoint: Path | None) -> str:
                 data.append(ids_of(read_problems(env, source)))
     chosen = config.eval.model_dump(include={"episodes", "fraction"})
     own = config.measure.model_dump(exclude={"teams", "models", "alternatives", "continuations"})
+    if study == "credit" and measures_own_rule(config):
+        own |= settings_by_content(config, lambda key: key.startswith("credit."))
     return identity([fingerprint(config, checkpoint), data, chosen, own, config.rollout.group_size])
 
 
@@ -154,7 +156,7 @@ def _collect(study: str, cells: list[_Cell]) -> Iterator[_Cell]:
         critic = Critic(config.critic, config.model, folder) if folder and folder.is_dir() else None
         collector = Collector(config, open_rollouts(config, events, checkpoint), critic)
         problems = [] if study == "start" else collector.screened(suites["validation"])
-        made = _key(config, checkpoint)
+        made = _key(study, config, checkpoint)
         for cell in cells:
             _log.info("Measuring %s.", cell.file)
             if study == "start":

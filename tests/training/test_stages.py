@@ -33,6 +33,9 @@ def test_seeds_of_a_curriculum_are_one_variant_and_another_model_ignores_its_sta
         config = tiny_config(stages=STAGES, run__seed=seed, eval__episodes=20)
         espalier.train(config, out=tmp_path / str(seed))
     assert [row["run_count"] for row in espalier.compare([tmp_path / "0", tmp_path / "1"])] == [2]
+    rows = [row for stage in ("0/stages/short", "0") for row in metrics(tmp_path / stage)]
+    (method,) = espalier.table([tmp_path / "0"])["methods"]
+    assert method["evaluator_calls"] == sum(row["episodes"] for row in rows)
     other = {"model.name": tiny_model(seed=1)}
     assert espalier.eval(tmp_path / "1", other).rewards == espalier.eval(config, other).rewards
 

@@ -123,7 +123,7 @@ def _add_run(method: _Method, directory: RunDirectory, records: Sequence[Mapping
         _log.warning("%s is left out, as it repeats the settings and seed of an earlier run.", directory.path)
         return
     _add_scores(method, seed, records)
-    ledger = directory.ledger()
+    ledger = [row for stage in (*directory.earlier_stages(), directory) for row in stage.ledger()]
     roles = [counts for row in ledger for counts in row["roles"].values()]
     method.spent[seed] = {
         kind: sum(counts[kind] for counts in roles) for kind in ("prompt_tokens", "generated_tokens")

@@ -2,8 +2,10 @@ import pytest
 
 from espalier import InputError
 from espalier.config.checks import check_can_learn
+from espalier.config.defaults import _OF_THE_METHOD
 from espalier.config.files import recipes
-from espalier.config.model import load_config
+from espalier.config.model import SECTIONS, load_config
+from espalier.rundir.resuming import _FREE
 
 
 def write(path, text):
@@ -123,3 +125,9 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
 def test_a_bad_setting_is_refused(setting, message):
     with pytest.raises(InputError, match=message):
         check_can_learn(load_config("sokoban-cpu", [setting]))
+
+
+def test_the_lists_of_keys_name_real_settings():
+    of_the_method = [f"{name}.{key}" for name, keys in _OF_THE_METHOD.items() for key in keys.split()]
+    for section, _, key in (one.partition(".") for one in (*of_the_method, *_FREE)):
+        assert key in ("", *SECTIONS[section].model_fields)

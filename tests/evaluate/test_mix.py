@@ -289,6 +289,16 @@ def agent(row, llm):
 
 
 @needs_sandbox
+def test_the_env_commands_take_one_part(mixed, command, tmp_path):
+    _, run = mixed
+    assert command("env", "sample", run, "--part", "walk")[:2] == command("env", "sample", WALK)[:2]
+    assert espalier.play(str(run), part="quiz", reply=lambda _: "a")[0].reward == 1
+    assert WALK in (espalier.write_space(str(run), part="walk", out=tmp_path) / "env.yaml").read_text()
+    assert "Choose one with --part" in command("env", "sample", run)[2]
+    assert "Did you mean walk?" in command("env", "sample", run, "--part", "wlak")[2]
+    assert "This is no mix" in command("env", "play", WALK, "--part", "walk")[2]
+
+
 def test_one_agent_an_agent_function_and_a_harness_in_one_step(tmp_path):
     parts = {
         "alone": WALK,

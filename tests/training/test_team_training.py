@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from espalier.learn.critic import Critic, describe_states
 from espalier.learn.scoring import logprobs_of
 from espalier.learn.settings import CriticSettings
 from espalier.model.decoding import Decoding
+from espalier.model.load import load_policy
 from espalier.model.settings import ModelSettings
+from espalier.training.preflight import in_steps
 from espalier.workers.learners import Learners
 from espalier.workers.policies import Policies
 
@@ -104,6 +107,23 @@ def test_roles_may_have_different_models(tmp_path):
     espalier.train(config, out=tmp_path)
     assert drawn_by(tiny_policy("qwen3"), decisions(tmp_path, "first"))
     assert drawn_by(tiny_policy(), decisions(tmp_path, "second"))
+
+
+def test_the_last_roles_own_model_is_the_base_of_what_the_run_hands_over(tmp_path, monkeypatch):
+    run, own = tmp_path / "run", tiny_model(seed=1)
+    config = team_config(team__policy="per_role", team__roles__second__model=own, model__lora=True)
+    espalier.train(config, {"run.steps": 1}, out=run)
+    start = espalier.export(run, out=tmp_path / "start", step=0)
+    assert same_weights(load_file(start / "model.safetensors"), load_file(f"{own}/model.safetensors"))
+    loaded = []
+    monkeypatch.setattr("espalier.commands.serve.run_server", lambda *_: None)
+    monkeypatch.setattr(
+        "espalier.workers.policies.load_policy",
+        lambda settings, **options: loaded.append(settings.name) or load_policy(settings, **options),
+    )
+    espalier.serve_model(run, port=0)
+    espalier.eval(run, {"team": None, "eval.episodes": 1})
+    assert loaded == [own, own]
 
 
 def test_a_frozen_role_stays_the_starting_model(tmp_path):
@@ -207,6 +227,13 @@ def test_only_the_critic_learns_while_it_warms_up(tmp_path):
     assert rows[0]["critic/value"] == 0 != rows[1]["critic/value"]
     assert same_weights(weights(tmp_path / "run", 2), load_file(f"{tiny_model()}/model.safetensors"))
     assert not (espalier.export(tmp_path / "run", out=tmp_path / "model") / "critic").exists()
+
+
+@pytest.mark.parametrize(("epochs", "is_told"), [(1, True), (2, False)])
+def test_a_run_in_epochs_is_told_if_it_ends_within_the_warm_up(epochs, is_told, caplog):
+    changes = {"credit": "gae", "critic.warmup": 4, "rollout.problems": 2, "run.epochs": epochs}
+    in_steps(load_config(tiny_config(), changes), SimpleNamespace(epoch=8))
+    assert ("only the critic will learn" in caplog.text) == is_told
 
 
 def test_a_single_agent_learns_by_ppo_from_one_episode_of_each_problem(tmp_path):

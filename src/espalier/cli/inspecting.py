@@ -38,7 +38,7 @@ def list_envs() -> None:
 
 
 @env.command
-def sample(name: str, /, *settings: str, count: int = 1, seed: int = 0) -> None:
+def sample(name: str, /, *settings: str, count: int = 1, seed: int = 0, part: str | None = None) -> None:
     """Print the id and the first prompt of some problems, in JSON Lines.
 
     Args:
@@ -46,26 +46,34 @@ def sample(name: str, /, *settings: str, count: int = 1, seed: int = 0) -> None:
         settings: Override its settings, each as env.key=value.
         count: Print this many problems.
         seed: Start at the problem with this seed, or with this index in env.data.
+        part: Take this part of a mix.
     """
-    for row in espalier.sample_problems(name, settings, count=count, seed=seed):
+    for row in espalier.sample_problems(name, settings, count=count, seed=seed, part=part):
         print(json.dumps(row, ensure_ascii=False, default=str))
 
 
 @env.command
-def play(name: str, /, *settings: str, seed: int = 0) -> None:
+def play(name: str, /, *settings: str, seed: int = 0, part: str | None = None) -> None:
     """Play an episode yourself in the terminal, typing one line for each reply.
 
     Args:
         name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
         settings: Override its settings, each as env.key=value.
         seed: Play the problem with this seed, or with this index in env.data.
+        part: Take this part of a mix.
     """
-    espalier.play(name, settings, reply=_ask, seed=seed, on_outcome=_tell)
+    espalier.play(name, settings, reply=_ask, seed=seed, on_outcome=_tell, part=part)
 
 
 @env.command
 def serve(
-    name: str, /, *settings: str, host: str = "127.0.0.1", port: int = 8000, max_sessions: int = 64
+    name: str,
+    /,
+    *settings: str,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    max_sessions: int = 64,
+    part: str | None = None,
 ) -> None:
     """Serve an environment by the OpenEnv protocol. Cricket also has a cockpit at /web.
 
@@ -75,20 +83,22 @@ def serve(
         host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
         port: Listen on this port. 0 takes any free port.
         max_sessions: Refuse new connections while this many are open.
+        part: Take this part of a mix.
     """
-    espalier.serve_env(name, settings, host=host, port=port, max_sessions=max_sessions)
+    espalier.serve_env(name, settings, host=host, port=port, max_sessions=max_sessions, part=part)
 
 
 @env.command
-def space(name: str, /, *settings: str, out: str) -> None:
+def space(name: str, /, *settings: str, out: str, part: str | None = None) -> None:
     """Write a folder that deploys an environment as a Hugging Face Space.
 
     Args:
         name: Name a built-in environment, your own as file.py:Name, a recipe or a config file.
         settings: Override its settings, each as env.key=value.
         out: Write the Space's files to this folder.
+        part: Take this part of a mix.
     """
-    print(espalier.write_space(name, settings, out=out))
+    print(espalier.write_space(name, settings, out=out, part=part))
 
 
 def _ask(observation: "Observation") -> str | None:

@@ -32,7 +32,7 @@ def serve_model(
     from espalier.rollout.agent import Agent
     from espalier.rollout.session import ServingSession
     from espalier.rundir.directory import RunDirectory
-    from espalier.rundir.sources import choose_model, without_stale_start
+    from espalier.rundir.sources import choose_model, with_fitting_model
     from espalier.sample.builtin import BuiltinSampler
     from espalier.workers.policies import Policies
     from espalier.workers.rollouts import workspace
@@ -42,7 +42,8 @@ def serve_model(
         run.summary()
         frozen = run.frozen_config()
         source = {name: frozen[name] for name in ("model", "chat", "rollout", "run")}
-    config = without_stale_start(load_config(source, overrides, has_env=False))
+    config = load_config(source, overrides, has_env=False)
+    config = with_fitting_model(run, config) if run.exists else config
     if not config.sampler.engine.shares_weights:
         raise InputError(
             "`serve` uses the built-in sampler. For vLLM, export the model and run `vllm serve`."
@@ -62,7 +63,12 @@ def serve_model(
 
 
 def env_app(
-    name: str, overrides: Overrides = (), *, token: str | None = None, max_sessions: int = 64
+    name: str,
+    overrides: Overrides = (),
+    *,
+    token: str | None = None,
+    max_sessions: int = 64,
+    part: str | None = None,
 ) -> ASGIApp:
     """An environment, or that of a recipe or config, as an OpenEnv server for any ASGI host."""
     import_extra("openenv", "openenv")
@@ -70,7 +76,7 @@ def env_app(
 
     if max_sessions < 1:
         raise InputError(f"--max-sessions {max_sessions} would let nobody in. Set it to 1 or more.")
-    label, kind, settings = find_env(name, overrides)
+    label, kind, settings = find_env(name, overrides, part)
     env = make_env(kind, settings)
     env.check(training=False)
     rows = None if settings.data is None else read_problems(env, settings.data)
@@ -101,8 +107,9 @@ def serve_env(
     port: int = 8000,
     token: str | None = None,
     max_sessions: int = 64,
+    part: str | None = None,
 ) -> None:
     """Serve `env_app` until interrupted."""
-    app = env_app(name, overrides, token=choose_token(host, token), max_sessions=max_sessions)
+    app = env_app(name, overrides, token=choose_token(host, token), max_sessions=max_sessions, part=part)
     with listen(host, port) as listener:
         run_server(app, listener)

@@ -18,6 +18,8 @@ PARTS = ("env", "parts")
 
 @dataclass(frozen=True)
 class PartEnv:
+    name: str
+    """Of its environment."""
     kind: type[Env]
     settings: EnvSettings
 

@@ -105,7 +105,7 @@ class Sections:
 
     def class_with_defaults(self) -> type[Env]:
         """Whose `defaults` the run takes. A mix takes those that all its parts have."""
-        kinds = list(self._part_classes().values())
+        kinds = [kind for _, kind in self._part_classes().values()]
         if len({str(kind.defaults.get("loss")) for kind in kinds}) > 1:
             raise InputError(
                 "The parts of a mix share one loss, and some of these bring their own, as conversations "
@@ -115,16 +115,17 @@ class Sections:
         return kinds[0] if is_shared else self.env_class()[1]
 
     def parts(self) -> dict[str, PartEnv]:
-        kinds = self._part_classes().items()
+        classes = self._part_classes()
         try:
             return {
-                name: PartEnv(kind, self.settings(section_of(name), kind.Settings)) for name, kind in kinds
+                part: PartEnv(name, kind, self.settings(section_of(part), kind.Settings))
+                for part, (name, kind) in classes.items()
             }
         except InputError as error:
             more = f" Every part also takes: {', '.join(PartSettings.model_fields)}."
             raise InputError(f"{error}{more * ('Choose from' in str(error))}") from None
 
-    def _part_classes(self) -> dict[str, type[Env]]:
+    def _part_classes(self) -> dict[str, tuple[str, type[Env]]]:
         """Of a mix. Any other environment has none."""
         if not issubclass((kind := self.env_class()[1]).Settings, MixSettings):
             return {}
@@ -134,7 +135,7 @@ class Sections:
                 advice = f"{suggest(part, named)} For a new part, set {section_of(part)}.name."
                 raise entry.error(f"The mix has no part {part}. {advice}")
         names = self.settings("env", kind.Settings).parts
-        return {name: self._named(section_of(name), "", partial(part_class, name))[1] for name in names}
+        return {name: self._named(section_of(name), "", partial(part_class, name)) for name in names}
 
     def _prepared(self, key: Key, entry: Entry, annotation: Any) -> Any:
         def note_missing(variable: str) -> None:

@@ -63,6 +63,6 @@ class Mix(Env):
     Settings = MixSettings
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise InputError("This takes one environment, and a mix has several. Name one, with its own keys.")
+        raise InputError("This takes one environment, and a mix has several. Choose one with --part NAME.")
 
     check = generate = read = reset = step = _refuse

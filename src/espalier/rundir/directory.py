@@ -16,6 +16,7 @@ from espalier.base.errors import InputError, RunStopped
 from espalier.base.files import write_text, writing
 from espalier.base.logs import read_log
 from espalier.config.files import migrated, relocated
+from espalier.rollout.roles import TeamSettings
 from espalier.rundir.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
@@ -86,6 +87,15 @@ class RunDirectory:
             )
         config["model"] = {migrated(("model", key))[1]: value for key, value in config["model"].items()}
         return dict(relocated(config, config["provenance"].get("directory"), self.path))
+
+    def main_model(self) -> dict[str, Any]:
+        """The `model` section of the policy at the top of its checkpoints, the last trained role's."""
+        config = self.frozen_config()
+        model, team = config["model"], TeamSettings(**config.get("team", {}))
+        names = [None, *(team.roles[name].model for name in team.order if team.roles[name].is_trained)]
+        return dict(model) | (
+            {} if names[-1] in (None, model["name"]) else {"name": names[-1], "revision": None}
+        )
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from espalier.config.layers import Overrides, Resolved, Source
 from espalier.config.model import Config, load_config
+from espalier.config.policies import trained_policies
+from espalier.rollout.roles import SHARED
 from espalier.rundir.best_model import find_model, holding_step
 from espalier.rundir.directory import RunDirectory
 from espalier.rundir.provenance import check_own_files
@@ -17,14 +19,18 @@ def open_source(source: Source, overrides: Overrides) -> tuple[RunDirectory | No
         return None, load_config(source, overrides)
     run.summary()  # a newer format is refused before its config is read
     check_own_files(run, config := load_config(source, overrides))
-    return run, without_stale_start(config)
+    return run, with_fitting_model(run, config)
 
 
-def without_stale_start(config: Config) -> Config:
-    """The checkpoint that a run started from does not belong to another model that is named in its place."""
-    if "model.name" not in config.overridden or "run.start_from" in config.overridden:
-        return config
-    return replace(config, run=config.run.model_copy(update={"start_from": None}))
+def with_fitting_model(run: RunDirectory, config: Config) -> Config:
+    """A run's start does not belong to another model, and its main adapter only to its own base."""
+    if "model.name" in config.overridden:
+        start = config.run.start_from if "run.start_from" in config.overridden else None
+        return replace(config, run=config.run.model_copy(update={"start_from": start}))
+    name, has_one_model = run.main_model()["name"], trained_policies(config) == [SHARED]
+    if has_one_model and name != run.frozen_config()["model"]["name"]:
+        return replace(config, model=config.model.model_copy(update={"name": name, "revision": None}))
+    return config
 
 
 def choose_model(run: RunDirectory | None, config: Config) -> tuple[int, Path | None]:

@@ -56,6 +56,8 @@ def in_steps(config: Config, problems: Mixture) -> Config:
     if config.run.epochs:
         _log.info("run.epochs=%g takes %d steps.", config.run.epochs, counted.run.steps)
         check_rate_lasts(counted, counted.run.steps)
+    if counted.critic_only_steps >= counted.run.steps:
+        _log.warning("The run ends within critic.warmup, so only the critic will learn.")
     return counted
 
 
@@ -109,8 +111,6 @@ def _warn_of_team(config: Config) -> None:
                 credit.name,
                 ", ".join(alone),
             )
-    if credit.uses_critic and config.critic.warmup >= config.run.steps:
-        _log.warning("The run ends within critic.warmup, so only the critic will learn.")
 
 
 def check_model(config: Config, problems: Mixture, models: Models, *, rows_are_checked: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,13 @@ def list_envs() -> dict[str, str]:
 
 
 def sample_problems(
-    name: str, overrides: Overrides = (), *, count: int = 1, seed: int = 0
+    name: str, overrides: Overrides = (), *, count: int = 1, seed: int = 0, part: str | None = None
 ) -> list[dict[str, Any]]:
     """The identity and first observation of some problems of an environment, a recipe or a config.
 
     They are generated from `seed` and the seeds after it, or are the rows of `env.data` from that index.
     """
-    make_env = _env_maker(name, overrides)
+    make_env = partial(registry.make_env, *find_env(name, overrides, part)[1:])
     rows = []
     for problem in _problems(make_env(), count, seed):
         seen: list[Observation] = []
@@ -53,19 +54,15 @@ def play(
     reply: Callable[[Observation], str | None],
     seed: int = 0,
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+    part: str | None = None,
 ) -> list[Outcome]:
     """Play one episode. `reply` gives the text that follows each prefill, or None to give up."""
-    make_env = _env_maker(name, overrides)
+    make_env = partial(registry.make_env, *find_env(name, overrides, part)[1:])
     return _play(make_env, _problems(make_env(), 1, seed)[0], reply, on_outcome)
 
 
-def _env_maker(name: str, overrides: Overrides) -> Callable[[], Env]:
-    _, kind, settings = find_env(name, overrides)
-    return lambda: registry.make_env(kind, settings)
-
-
-def find_env(name: str, overrides: Overrides) -> tuple[str, type[Env], EnvSettings]:
-    """The name, class and settings of an environment, or of the one in a recipe or a config."""
+def find_env(name: str, overrides: Overrides, part: str | None = None) -> tuple[str, type[Env], EnvSettings]:
+    """The name, class and settings of an environment, or of the one in a config or its `part`."""
     name = name.removeprefix("env.name=")
     is_env = name in BUILTIN_ENVS or ":" in name
     if not is_env and name not in recipes() and not Path(name).exists():
@@ -76,7 +73,12 @@ def find_env(name: str, overrides: Overrides) -> tuple[str, type[Env], EnvSettin
     if other := sorted(key for key in sections.overridden if not key.startswith("env.")):
         advice = "Remove it." if "." in other[0] else f"Did you mean env.{other[0]}?"
         raise InputError(f"{other[0]} is not an env key, and only those apply here. {advice}")
-    return sections.env()
+    if part is None:
+        return sections.env()
+    if part not in (parts := sections.parts()):
+        advice = suggest(part, parts) if parts else "This is no mix, so remove it."
+        raise InputError(f"--part {part} is not a part of {name}. {advice}")
+    return parts[part].name, parts[part].kind, parts[part].settings
 
 
 def _problems(env: Env, count: int, seed: int) -> list[Problem]:

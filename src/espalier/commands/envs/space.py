@@ -51,9 +51,11 @@ CMD ["python", "-m", "server.app"]
 """
 
 
-def write_space(name: str, overrides: Overrides = (), *, out: str | os.PathLike[str]) -> Path:
+def write_space(
+    name: str, overrides: Overrides = (), *, out: str | os.PathLike[str], part: str | None = None
+) -> Path:
     """It holds Espalier's own source, the environment's settings, and a copy of each file that they name."""
-    label, kind, settings = find_env(name, overrides)
+    label, kind, settings = find_env(name, overrides, part)
     env, target = make_env(kind, settings), Path(out).expanduser()
     env.check(training=False)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

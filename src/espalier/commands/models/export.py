@@ -50,6 +50,7 @@ def export(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty. Choose another --out.")
     config = directory.frozen_config()
+    of_main = config | {"model": directory.main_model()}
     holding = holding_model(directory) if step is None else holding_step(directory, step, "--step ")
     try:
         with holding as (found, checkpoint), ExitStack() as stack:
@@ -58,11 +59,11 @@ def export(
             folder = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix=".export-")), "model"
             )
-            _copy_model(folder, checkpoint, config)
+            _copy_model(folder, checkpoint, of_main)
             for own in (folder, *folder.glob(f"{ROLES}/*")):
                 _finish_model(own, config, merge)
             is_adapter = (folder / "adapter_config.json").exists()
-            card = model_card(directory, config, found, is_adapter=is_adapter, is_best=step is None)
+            card = model_card(directory, of_main, found, is_adapter=is_adapter, is_best=step is None)
             (folder / "README.md").write_text(card, encoding="utf-8")
             for path in filter(Path.is_file, folder.rglob("*")):
                 shutil.copymode(folder / "README.md", path)  # safetensors ignores the umask

@@ -108,8 +108,10 @@ def _changes(one: _Entry, folder: Path) -> list[str]:
         return as_arguments(one.settings)
     name, path, revision = one.model, folder / Path(one.model).expanduser(), None
     if (run := RunDirectory(path)).exists:
-        frozen = run.frozen_config()
-        checkpoint, start = find_model(run)[1] or frozen["run"].get("start_from"), frozen["model"]
+        checkpoint, start = (
+            find_model(run)[1] or run.frozen_config()["run"].get("start_from"),
+            run.main_model(),
+        )
         name, revision = (str(checkpoint), None) if checkpoint else (start["name"], start.get("revision"))
     elif path.is_dir() or name.startswith(".") or ("/" in name and path.parent.is_dir()):
         name = str(path.resolve())

@@ -73,6 +73,7 @@ from .evaluate.score import Score as Score
 from .learn.losses import Loss as Loss
 from .learn.losses import LossInputs as LossInputs
 from .online.bundle.export import export_online as export_online
+from .online.estimates.estimate import estimate_online as estimate_online
 from .online.learner import Choice as Choice
 from .online.learner import OnlineLearner as OnlineLearner
 from .online.lessons import Feedback as Feedback

@@ -200,6 +200,47 @@ def rebuild(
 
 
 @online.command
+def estimate(
+    source: str,
+    /,
+    *settings: str,
+    state: str | None = None,
+    log: str | None = None,
+    retired: list[str] | None = None,
+    measure: str | None = None,
+    silence: str | None = None,
+    last: int | None = None,
+    json: bool = False,
+) -> None:
+    """Score another rule or model on a learner's log, before you switch to it.
+
+    Args:
+        source: Name the candidate's config file, which has a task, or a preset.
+        settings: Override its settings, each as key=value.
+        state: Read the log in this learner's state. Its service may be running.
+        log: Read this file of logged rows, in place of a state.
+        retired: Name an action that this file has and the candidate lacks. Repeat it for several.
+        measure: Score accuracy or reward. The default is reward if the feedback holds nothing else.
+        silence: Say what it means that no feedback came: right, wrong, random, unknown or a reward.
+        last: Score only this many of the latest decisions. The candidate still learns from all.
+        json: Print the result as JSON.
+    """
+    from espalier.online.estimates.describing import describe
+
+    result = espalier.estimate_online(
+        source,
+        settings,
+        state=state,
+        log=log,
+        retired=retired or (),
+        measure=measure,
+        silence=silence,
+        last=last,
+    )
+    print(jsonlib.dumps(result) if json else describe(result))
+
+
+@online.command
 def export(source: str, /, *settings: str, out: str, state: str | None = None) -> None:
     """Write a bundle that decides and learns on ONNX Runtime, without torch.
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -61,10 +61,8 @@ class Plan:
                 file.append(self.added)
 
 
-def read_log_file(source: Rows, actions: Sequence[str] | None = None) -> list[LogRow]:
-    """Without `actions`, the rows may name any."""
-    table = read_source(source)
-    return planned(table, actions or _named_actions(table), (), {}, replaces=False).added
+def read_log_file(source: Rows, actions: Sequence[str], retired: Collection[str]) -> list[LogRow]:
+    return planned(read_source(source), actions, retired, {}, replaces=False).added
 
 
 def read_source(source: Rows) -> list[Row]:
@@ -213,12 +211,3 @@ def _in_order(rows: list[LogRow]) -> list[LogRow]:
         ordered.append(replace(row, feedback=parts, lessons_seen=last))
         last += len(parts)
     return ordered
-
-
-def _named_actions(table: Iterable[Row]) -> list[str]:
-    found = []
-    for values in (row.values for row in table):
-        behaviour = cells.nested(values.get("behaviour"))
-        found += [*(behaviour if isinstance(behaviour, dict) else ()), cells.name(values.get("action"))]
-        found += [one for key in ("allowed", "correct") for one in cells.names(values.get(key)) or ()]
-    return list(dict.fromkeys(one for one in found if isinstance(one, str)))

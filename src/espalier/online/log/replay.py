@@ -5,7 +5,7 @@ import json
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from espalier.base.plugins import describe_error
@@ -41,16 +41,12 @@ class Taught:
 
 
 def replay(
-    rows: Sequence[LogRow],
-    rule: OnlineRule,
-    *,
-    deciding: OnlineRule | None = None,
-    teaches: Callable[[Decided], bool] = lambda decided: True,
+    rows: Sequence[LogRow], rule: OnlineRule, *, deciding: OnlineRule | None = None
 ) -> Iterator[Decided | Taught]:
     """Each decision, and each lesson on the logged action. `rule` has been started, and learns as it goes.
 
     No logged belief is read: a lesson gets the one that this rule had at its decision. As in a live
-    learner, decisions may be made on a copy, `deciding`. Only rows that pass `teaches` are learned from.
+    learner, decisions may be made on a copy, `deciding`.
     """
     known: dict[str, LogRow] = {}
     step, is_behind = 0, False
@@ -60,7 +56,7 @@ def replay(
                 adopt(deciding, rule)
             step, is_behind = step + bool(row.step), False
             yield (decided := decide(deciding or rule, replace(row, step=row.step and step)))
-            if row.feedback and teaches(decided):
+            if row.feedback:
                 known[row.id] = decided.row
         elif row.id in known and part.fate != "reset":
             yield (taught := learn(rule, known[row.id], part.lesson))

@@ -1,0 +1,1 @@
+"""What another rule or model would have scored on a log."""

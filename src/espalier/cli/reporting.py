@@ -114,7 +114,7 @@ def view(*runs: str, host: str = "127.0.0.1", port: int = 8080) -> None:
     """Look at curves, episodes and their trees in a browser, and fork any decision.
 
     Args:
-        runs: Name run directories, or folders of them. The runs may still be training.
+        runs: Name run directories, folders of them, or one online learner's state. They may be in use.
         host: Listen on this address. Any but loopback needs a token in ESPALIER_TOKEN.
         port: Listen on this port. 0 takes any free port.
     """

@@ -4,18 +4,21 @@ import os
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import fastapi
 from pydantic import Field
 from starlette.responses import HTMLResponse, Response
 
+from espalier.base.errors import InputError
 from espalier.base.settings import Settings
 from espalier.serve.hosting import AccessControl, choose_token, explain_errors, listen, run_server
 from espalier.view.document import as_json, document
 from espalier.view.episodes import Query, find_episodes
 from espalier.view.runs import Runs
 from espalier.view.stage import Trace
+from espalier.view.state import state_app
 from espalier.view.trees import describe, stored_tree
 
 if TYPE_CHECKING:
@@ -99,6 +102,14 @@ def viewer_app(runs: Runs) -> fastapi.FastAPI:
     return app
 
 
+def _app_for(sources: Sequence[str | os.PathLike[str]]) -> fastapi.FastAPI:
+    if not (files := [path for one in sources if (path := Path(one).expanduser()).is_file()]):
+        return viewer_app(Runs(sources))
+    if len(sources) > 1:
+        raise InputError(f"{files[0]} is a file. Name run directories, or one learner's state on its own.")
+    return state_app(files[0], _HEADERS)
+
+
 def view_runs(
     runs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
     *,
@@ -106,12 +117,13 @@ def view_runs(
     port: int = 8080,
     token: str | None = None,
 ) -> None:
-    """Serve the viewer for runs, or folders of runs, until interrupted.
+    """Serve the viewer for runs, folders of runs or one online learner's state, until interrupted.
 
-    A fork runs the run's code, so it always needs a token. If none is given, the printed address has one.
+    A fork runs the run's code and a state holds people's texts, so it always needs a token. If none is
+    given, the printed address has one.
     """
-    found = Runs([runs] if isinstance(runs, str | os.PathLike) else runs)
+    found = _app_for([runs] if isinstance(runs, str | os.PathLike) else runs)
     given, own = choose_token(host, token), secrets.token_urlsafe(24)
-    app = AccessControl(viewer_app(found), given or own)
+    app = AccessControl(found, given or own)
     with listen(host, port) as listener:
         run_server(app, listener, "" if given else f"/?token={own}")

@@ -12,6 +12,8 @@ import yaml
 
 from espalier import EspalierError, InputError, OnlineLearner, read_online_log, rebuild_online
 from espalier.online import worker
+from espalier.online.log.importing import planned, read_log_file, read_source
+from espalier.online.log.rows import LogRow
 from espalier.online.rules import OnlineSdft
 from espalier.online.state import StateFile, read_log
 
@@ -71,7 +73,7 @@ def test_after_a_deletion_it_equals_a_learner_that_never_met_the_person(tmp_path
     with OnlineLearner(config, state=state) as learner, closing(sqlite3.connect(state)) as reader:
         live(learner, CASES)
         reader.executescript("BEGIN; SELECT * FROM decisions")
-        assert learner.delete(person="zyx", wait=False) == 1
+        assert learner.delete(person="zyx ", wait=False) == 1
         while "held_up_by" not in learner.status()["rebuilding"]:
             assert not learner.wait(0.1)
         reader.rollback()
@@ -311,7 +313,14 @@ def test_an_import_or_a_deletion_that_does_not_fit_the_log_changes_nothing(state
         for row, message in (
             ({"id": "2", "correct": "stay"}, "add --replace"),
             ({"id": "2", "context": "other", "correct": "left"}, "another context"),
+            ({"id": "1", "person": "zyx", "correct": "stay"}, "not logged as this person's"),
             (good | {"time": 46053.4}, "is not a time"),
+            (good | {"time": 202601310930}, "is not a time"),
+            (good | {"time": "01/02/2026"}, "its day or its month first"),
+            (
+                good | {"action": "left", "allowed": "left", "behaviour": {"left": 0.5, "stay": 0.5}},
+                "not allowed",
+            ),
             ({"context": "x" * 900, "correct": "left"}, "task.max_tokens"),
             ({"context": "a", "action": "left", "behaviour": {"left": 0.2}}, "not a distribution"),
         ):
@@ -321,6 +330,30 @@ def test_an_import_or_a_deletion_that_does_not_fit_the_log_changes_nothing(state
             with pytest.raises(InputError, match=r"either ids or a person|No decision has the id '9'"):
                 learner.delete(**options)
     assert read_online_log(state) == before
+
+
+@pytest.mark.parametrize(
+    ("time", "heard"),
+    [
+        ("01/02/2026 14:30", "13/02/2026"),
+        ("2/1/2026 2:30:00 PM", "2/13/2026"),
+        ("1.2.2026, 14:30:00", "2026-02-13"),
+        (1769956200000, "1770940800"),
+    ],
+)
+def test_times_and_numbers_are_read_as_other_programs_write_them(time, heard):
+    given = {"context": "a", "action": "left", "time": time, "heard": heard, "reward": "\N{MINUS SIGN}2.5"}
+    given |= {"probability": "0.4%", "behaviour": {"Left": 0, "stay": 1}}
+    (row,) = read_log_file([given], ["left", "stay"], ())
+    assert (row.time, row.latest.time, row.latest.reward) == (1769956200, 1770940800, -2.5)
+    assert row.behaviour == {"left": 0.004, "stay": 1}
+
+
+def test_a_known_id_is_found_with_the_spaces_that_it_has():
+    table = read_source([{"id": " 7", "correct": "left"}])
+    assert list(planned(table, ["left", "stay"], (), {" 7": LogRow(" 7", "a")}, replaces=False).told) == [
+        " 7"
+    ]
 
 
 def test_a_state_of_format_1_keeps_its_calls_and_its_reset_and_can_be_edited(tmp_path):

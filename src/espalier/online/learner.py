@@ -158,7 +158,7 @@ class OnlineLearner:
             raise InputError("Say what to delete: give either ids or a person.")
         with self._worker.lock:
             if person is not None:
-                rows = self._file.rows("person = ?", calls.checked_id(person, "A person"))
+                rows = self._file.rows("person = ?", calls.checked_person(person))
             else:
                 rows = [self._known(id) for id in (ids if isinstance(ids, list | tuple | set) else [ids])]
             if found := {row.id for row in rows}:

@@ -37,7 +37,7 @@ def checked_call(
         raise InputError("allowed names no action. Name one or more, or leave it out to allow all.")
     if explore not in (True, False):
         raise InputError(f"explore={explore!r} is not valid. Give true or false.")
-    whose = None if person is None else checked_id(person, "A person")
+    whose = None if person is None else checked_person(person)
     return LogRow(id, text, person=whose, allowed=names, explore=bool(explore))
 
 
@@ -70,6 +70,11 @@ def checked_id(id: object, name: str = "An id") -> str:
     if not (isinstance(id, str) and 0 < len(id) <= MAX_ID_LENGTH and id.isprintable()):
         raise InputError(f"{name} is printable text of 1 to {MAX_ID_LENGTH} characters, not {repr(id)[:40]}.")
     return id
+
+
+def checked_person(person: object) -> str:
+    """Spaces around a name must not save a record from its deletion."""
+    return checked_id(person.strip() if isinstance(person, str) else person, "A person")
 
 
 def checked_actions(names: object, actions: Collection[str]) -> tuple[str, ...]:

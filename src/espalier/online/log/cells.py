@@ -5,17 +5,15 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from espalier.base.errors import InputError
 from espalier.data.table import shorten
 from espalier.online.log import calls
 from espalier.online.log.rows import LoggedFeedback, LogRow
+from espalier.online.log.times import time_in
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_LEAST_SECONDS = 1e8
-"""A smaller number is no time in seconds, but a spreadsheet's count of days."""
 _TOLD = ("correct", "good", "reward", "outcome")
 
 
@@ -40,6 +38,13 @@ def decision_of(values: Mapping[str, Any], id: str, actions: Collection[str]) ->
         own = behaviour.get(str(action), 0.0)
         if not math.isclose(probability := own if probability is None else probability, own, abs_tol=5e-3):
             raise InputError(f"The probability is {probability}, but behaviour has {own}. Correct either.")
+        if outside := [
+            one for one, share in behaviour.items() if share and one not in (row.allowed or actions)
+        ]:
+            raise InputError(
+                f"behaviour gives {outside[0]!r} a chance, but it is not allowed. Correct either."
+            )
+        behaviour[str(action)] = probability  # it may have been rounded there, even to 0
     if probability is not None and not 0 < probability <= 1:
         raise InputError(
             f"The probability {probability:g} is outside (0, 1]. Give the chance with which the action was "
@@ -47,7 +52,7 @@ def decision_of(values: Mapping[str, Any], id: str, actions: Collection[str]) ->
         )
     return replace(
         row,
-        time=_time(values, "time"),
+        time=time_in(values, "time"),
         action=action,
         probability=probability,
         explored=_switch(values, "explored"),
@@ -65,7 +70,7 @@ def feedback_in(values: Mapping[str, Any], row: LogRow, actions: Collection[str]
         row, actions, correct, _switch(values, "good"), _number(values, "reward"), outcome
     )
     fate = "reset" if values.get("fate") == "reset" else None
-    return replace(told, time=_time(values, "heard"), lesson=int(_number(values, "lesson") or 0), fate=fate)
+    return replace(told, time=time_in(values, "heard"), lesson=int(_number(values, "lesson") or 0), fate=fate)
 
 
 def earlier_in(values: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -107,8 +112,8 @@ def _number(values: Mapping[str, Any], key: str) -> float | None:
     if (value := values.get(key)) is None:
         return None
     with suppress(OverflowError, TypeError, ValueError):
-        is_share = isinstance(value, str) and value.strip().endswith("%")
-        if math.isfinite(number := float(value.strip()[:-1]) / 100 if is_share else float(value)):
+        text = str(int(value) if isinstance(value, bool) else value).strip().replace("\N{MINUS SIGN}", "-")
+        if math.isfinite(number := float(text[:-1]) / 100 if text.endswith("%") else float(text)):
             return number
     raise InputError(f"{key}={shorten(value)} is not a number. Write one, as in 0.25, or nothing.")
 
@@ -121,27 +126,12 @@ def _switch(values: Mapping[str, Any], key: str) -> bool | None:
     return _SWITCHES[word]
 
 
-def _time(values: Mapping[str, Any], key: str) -> float | None:
-    if (value := values.get(key)) is None:
-        return None
-    with suppress(OSError, OverflowError, TypeError, ValueError):
-        if float(value) > _LEAST_SECONDS:
-            return datetime.fromtimestamp(float(value), UTC).timestamp()
-    with suppress(OverflowError, ValueError):
-        moment = datetime.fromisoformat(str(value).strip().replace("/", "-"))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    raise InputError(
-        f"{key}={shorten(value)} is not a time. Write it as 2026-01-31 09:30:00 or in seconds since 1970, "
-        "or remove the column."
-    )
-
-
 def _behaviour(values: Mapping[str, Any], actions: Collection[str]) -> dict[str, float] | None:
     if (given := nested(values.get("behaviour"))) is None:
         return None
     if isinstance(given, dict):
-        calls.checked_actions(list(given), actions)
-        shares = {action: _number(given, action) or 0.0 for action in given}
+        shares = {action_named(action, actions): _number(given, action) or 0.0 for action in given}
+        calls.checked_actions(list(shares), actions)
         if math.isclose(sum(shares.values()), 1, abs_tol=0.01) and min(shares.values()) >= 0:
             return shares
     raise InputError(

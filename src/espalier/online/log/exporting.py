@@ -12,6 +12,7 @@ from typing import Any
 
 from espalier.base.errors import InputError
 from espalier.base.files import replacing
+from espalier.online.log.calls import checked_person
 from espalier.online.log.rows import LoggedFeedback, LogRow
 from espalier.online.state import StateFile
 
@@ -57,7 +58,7 @@ def selected(
     if out is not None and Path(out).expanduser().resolve() == file.path:
         raise InputError(f"{out} is the state itself. Name another file.")
     if person is not None:
-        found = file.rows("person = ?", str(person))
+        found = file.rows("person = ?", checked_person(person))
     elif last and (contains, fate, explored) == (None, None, None):
         found = file.rows(
             "number IN (SELECT number FROM decisions ORDER BY number DESC LIMIT ?)", min(last, 2**62)

@@ -16,6 +16,7 @@ from espalier.data.table import Row, bad_rows, build_table, find_column, shorten
 from espalier.online.log import calls, cells
 from espalier.online.log.exporting import as_dict, text_of_cell
 from espalier.online.log.rows import LoggedFeedback, LogRow
+from espalier.online.log.times import with_years_first
 from espalier.online.state import StateFile
 
 _log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def read_source(source: Rows) -> list[Row]:
         own = {key: value for key, value in own.items() if not isinstance(value, str) or value.strip()}
         return {k: text_of_cell(v) if is_delimited and isinstance(v, str) else v for k, v in own.items()}
 
-    return [Row(row.place, filled(row.values)) for row in rows]
+    return with_years_first([Row(row.place, filled(row.values)) for row in rows])
 
 
 def planned(
@@ -116,7 +117,7 @@ def planned(
     plan, faults, places, repeats = Plan(), [], dict[str, str](), Counter[str]()
     for one in table:
         try:
-            id = _id_of(one.values, repeats)
+            id = _id_of(one.values, repeats, known)
             if places.setdefault(id, one.place) != one.place:
                 raise InputError(f"The id {id!r} is also that of {places[id]}. Give each row its own.")
             if (row := known.get(id)) is None:
@@ -135,10 +136,10 @@ def planned(
     return plan
 
 
-def _id_of(values: Mapping[str, Any], repeats: Counter[str]) -> str:
+def _id_of(values: Mapping[str, Any], repeats: Counter[str], known: Collection[str]) -> str:
     """One that follows from the row, so that a file which is imported twice counts once."""
     if "id" in values:
-        return calls.checked_id(cells.name(values["id"]))
+        return calls.checked_id(cells.name(values["id"], strips=str(values["id"]) not in known))
     own = identity(
         [cells.name(values.get(key), strips=False) for key in ("context", "person", "action", "time")]
     )
@@ -173,6 +174,11 @@ def _plan_update(
     if cells.action_named(values.get("action", row.action), actions) != row.action:
         raise InputError(
             f"Decision {row.id!r} took the action {row.action!r}. Name the right one as correct."
+        )
+    if "person" in values and calls.checked_person(cells.name(values["person"])) != row.person:
+        raise InputError(
+            f"Decision {row.id!r} was not logged as this person's, and an import cannot change that. Leave "
+            "the person out, and delete such a record by its id."
         )
     told = cells.feedback_in(values, replace(row, feedback=()) if replaces else row, actions)
     if told is None or calls.is_known(row, told, actions):

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from espalier.online.bundle.export import follow
+from espalier.online.bundle.adapter_export import follow
 from espalier.online.bundle.runner import Runner
 from espalier.online.config import load_online_config
 from espalier.online.notifications.stream import make_stream

@@ -18,7 +18,7 @@ from espalier.online import config as online_config
 from espalier.online.notifications import bench
 
 from support.models import tiny_model
-from support.online import model_with_codes
+from support.online import model_with_codes, tiny_encoder
 from support.runs import saved_steps, weights_moved
 from support.servers import serving
 from support.teams import needs_sandbox, write_rows
@@ -114,6 +114,7 @@ def test_a_page(page, command, monkeypatch):
         monkeypatch.setitem(
             online_config._DEFAULTS["model"], "name", model_with_codes(Path("model").absolute())
         )
+        monkeypatch.setitem(online_config._DEFAULTS, "cases", {"encoder": tiny_encoder()})
     if page.stem == "sql-agent":  # the page's first two commands are not ours
         shutil.copytree(ROOT / "examples/sql-agent", "sql-agent")
         subprocess.run([sys.executable, "sql-agent/make_data.py"], check=True)

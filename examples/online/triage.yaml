@@ -1,6 +1,4 @@
 task:
-  prompt: Send each support ticket to the desk that handles it.
-  prefill: This is a problem with
   actions:  # nothing says what each desk does, so that must be learned
     north: the north desk
     south: the south desk

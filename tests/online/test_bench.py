@@ -8,6 +8,7 @@ import espalier
 from espalier.online.notifications import bench
 
 from support.models import tiny_model
+from support.online import tiny_encoder
 
 OWN_RULE = """
 import espalier
@@ -46,11 +47,12 @@ def test_baselines_need_no_model_and_are_paired(command, tmp_path):
 def test_the_published_preset_runs_every_method_on_a_tiny_lfm2(tmp_path):
     small = [f"model.name={tiny_model('hybrid')}", "online-sdft.batch_size=2", "rft.warmup=1"]
     small += ["online-sdft.epsilon=0.9", "online-sdft.probe_weight=1", "online-sdft.probe_below=1"]
+    small += [f"cases.encoder={tiny_encoder()}", "cases.temperature=100"]
     methods = ["rules", "ablations"]
     results = espalier.bench_online(small, preset="notifications", methods=methods, seeds=1, out=tmp_path)
     idle = {name for name, result in results.items() if not result["updates"]}
     assert idle == {"base", "icl", "rag", "sdft-no-exploration", "sdft-neither"}  # this model archives all
-    for name in results:
+    for name in results.keys() - {"cases"}:
         (run,) = tmp_path.glob(f"{name}-??????/seed-0")
         config = yaml.safe_load((run / "config.yaml").read_text())
         modules = ["k_proj", "out_proj", "q_proj", "v_proj"]

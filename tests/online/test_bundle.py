@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import HfApi
 
 import espalier
-from espalier.online.bundle import export
+from espalier.online.bundle import adapter_export
 from espalier.online.bundle.graphs import _convolution_backward
 from espalier.online.bundle.runner import BundleError, Runner
 from espalier.online.config import load_online_config
@@ -131,7 +131,7 @@ def _traced_already(bundle, monkeypatch):
         for graph in bundle.glob("*.onnx"):
             shutil.copy(graph, folder)
 
-    monkeypatch.setattr(export, "write_graphs", others_graphs)
+    monkeypatch.setattr(adapter_export, "write_graphs", others_graphs)
 
 
 @pytest.mark.usefixtures("_traced_already")

@@ -17,7 +17,7 @@ from espalier.online.state import StateFile
 
 from support.forking import forking_python
 from support.models import tiny_model
-from support.online import small_task
+from support.online import small_task, tiny_encoder
 from support.servers import serving
 
 ROOT = Path(__file__).parents[2]
@@ -170,13 +170,7 @@ def test_a_stored_state_opens_whole(tmp_path, name):
 
 
 def test_the_example_learns_over_http(tmp_path):
-    settings = [
-        f"model.name={tiny_model()}",
-        "task.prefill=",
-        "online-sdft.warmup=4",
-        "--state",
-        tmp_path / "state.db",
-    ]
+    settings = [f"cases.encoder={tiny_encoder()}", "--state", tmp_path / "state.db"]
     with serving("online", "serve", ROOT / "examples/online/triage.yaml", *settings) as (url, _):
         script = [sys.executable, ROOT / "examples/online/help_desk.py", "--url", url, "--tickets", "30"]
         assert "of 30 right" in subprocess.check_output(script, text=True)

@@ -1,11 +1,45 @@
 """Small online learners, and a policy without a model that notes what it is asked."""
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import functools
+import json
+import string
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel, BertTokenizer
 
 from espalier.online.config import load_online_config
 from espalier.online.notifications.methods import NoModel
 
 from support.models import tiny_model
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="espalier-encoders-")
+
+
+@functools.cache
+def tiny_encoder(seed=0):
+    """The path of a random BERT, saved as sentence-transformers would. It reads 30 letters at a time."""
+    signs = string.ascii_lowercase + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *signs, *(f"##{sign}" for sign in signs)]
+    sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(seed)
+    model = BertModel(BertConfig(vocab_size=len(tokens), max_position_embeddings=32, **sizes), False)
+    for table in (model.embeddings.position_embeddings, model.embeddings.token_type_embeddings):
+        table.weight.data /= 10  # so that texts with the same letters are alike, and others are not
+    model.save_pretrained(folder := Path(_FOLDER.name, f"encoder-{seed}"))
+    BertTokenizer(vocab={token: id for id, token in enumerate(tokens)}).save_pretrained(folder)
+    modules = [
+        {"type": f"models.{kind}", "path": path} for kind, path in (("Transformer", ""), ("Pooling", "1"))
+    ]
+    (folder / "1").mkdir()
+    (folder / "1/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
+    (folder / "modules.json").write_text(json.dumps(modules))
+    return str(folder)
+
+
+def case_task(actions=("apple", "moon", "fish"), **rule):
+    return {"task": {"actions": list(actions)}, "cases": {"encoder": tiny_encoder(), **rule}}
 
 
 def small_task(architecture="llama", **rule):

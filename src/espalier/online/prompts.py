@@ -19,18 +19,19 @@ Example = tuple[str, int]
 """A text, and the action that was right for it."""
 
 _SLOT = "ESPALIER-TEXT"
-_MOST_CHARACTERS_IN_A_TOKEN = 64
+MOST_CHARACTERS_IN_A_TOKEN = 64
+MAX_ACTIONS = 1000
 
 
 class TaskSettings(Settings):
-    prompt: str
-    """This tells the model what to decide. The actions and their codes are added to it."""
+    prompt: str = "Choose the right action."
+    """This tells a language model what to decide, before the actions. The rule `cases` does not read it."""
     actions: dict[str, str]
-    """The model chooses among these actions. Give a list of names, or each name with its meaning."""
+    """It chooses among these actions, from 2 to 1,000. Give a list of names, or each with its meaning."""
     codes: tuple[str, ...] | None = None
-    """The model writes these codes for the actions, a single token each. The default is A, B, C and so on."""
+    """A language model writes these codes for the actions, a single token each. The default is A, B, C."""
     prefill: str = ""
-    """The reply starts with these words, before the code.
+    """A language model's reply starts with these words, before the code.
 
     Words that ask the real question speed up learning.
     """
@@ -40,8 +41,11 @@ class TaskSettings(Settings):
     """A prompt may have this many tokens. A longer one is refused, and never truncated."""
     good_above: float = 0.0
     """If feedback has only a reward, the action counts as right when the reward is above this."""
-    rule: PluginName = "online-sdft"
-    """This rule decides how the model learns. It is a built-in rule, or your own as `file.py:Name`."""
+    rule: PluginName = "cases"
+    """This rule decides and learns. It is a built-in rule, or your own as `file.py:Name`.
+
+    If you name none, a state keeps its own, and a config that sets up a language model gets `online-sdft`.
+    """
 
     @field_validator("actions", mode="before")
     @classmethod
@@ -54,12 +58,19 @@ class TaskSettings(Settings):
     def _check_actions(self) -> Self:
         if len(self.actions) < 2:
             raise ValueError("task.actions needs two or more, each as `name: what it means`")
-        if len(self.action_codes) != len(self.actions):
+        if len(self.actions) > MAX_ACTIONS:
+            raise ValueError(f"task.actions has {len(self.actions):,}. Keep it to {MAX_ACTIONS:,} or fewer")
+        if self.codes and len(self.codes) != len(self.actions):
             raise ValueError(f"task.codes needs one code for each of the {len(self.actions)} actions")
         return self
 
     @property
     def action_codes(self) -> tuple[str, ...]:
+        if not self.codes and len(self.actions) > len(string.ascii_letters):
+            raise InputError(
+                f"A language model has letters for {len(string.ascii_letters)} actions, and task.actions has "
+                f"{len(self.actions)}. Set task.rule=cases, or give one token for each in task.codes."
+            )
         return self.codes or tuple(string.ascii_letters.swapcase()[: len(self.actions)])
 
     def view(self, text: str, action: int, feedback: Feedback) -> str:
@@ -115,7 +126,7 @@ class Prompts:
     def _filled(self, frame: Sequence[Ids], texts: Sequence[str]) -> Ids:
         limit, ids = self.task.max_tokens, list(frame[0])
         for text, after in zip(texts, frame[1:], strict=True):
-            if len(text) > limit * _MOST_CHARACTERS_IN_A_TOKEN:
+            if len(text) > limit * MOST_CHARACTERS_IN_A_TOKEN:
                 raise InputError(self._too_long(f"{len(text):,} characters"))
             ids += self._tokenizer.encode(
                 text, add_special_tokens=False, split_special_tokens=True, verbose=False

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, PrivateAttr
 
-from espalier.base.errors import InputError, NonFiniteError
+from espalier.base.errors import InputError, NonFiniteError, suggest
 from espalier.base.keys import derive_seed
 from espalier.base.settings import Settings
 from espalier.online.lessons import Hindsight, Lesson, Observed, Probs
 
 if TYPE_CHECKING:
+    from espalier.online.cases.policy import CasePolicy
     from espalier.online.policy import ChoicePolicy
+
+    AnyPolicy = ChoicePolicy | CasePolicy
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -51,7 +54,7 @@ class OnlineRule(Settings):
     def needs_teacher(self) -> bool:
         return self.uses_teacher
 
-    def started(self, policy: "ChoicePolicy") -> Self:
+    def started(self, policy: "AnyPolicy") -> Self:
         """A copy that has learned nothing, and has set `policy` back to its start."""
         policy.start_run(self.learning_rate)
         rule = self.model_copy()
@@ -125,6 +128,12 @@ def teach(rule: OnlineRule, lesson: Lesson, step: int, seed: int) -> Fate:
         return fate
     usual = "learned" if policy.updates > updates else "stored" if rule.memory != memory else "ignored"
     return Fate(str(fate or ("censored" if usual == "ignored" and lesson.feedback.is_censored else usual)))
+
+
+def probe_among(rule: str, probe: str | None, actions: Sequence[str]) -> int | None:
+    if probe is not None and probe not in actions:
+        raise InputError(f"{rule}.probe={probe} is no action. {suggest(probe, actions)}")
+    return None if probe is None else actions.index(probe)
 
 
 def replay_rng(seed: int, step: int) -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""The six methods."""
+"""The six published methods, and the table of all built-in rules."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from espalier.base.errors import InputError, suggest
 from espalier.base.settings import Positive
+from espalier.online.cases.rule import Cases
 from espalier.online.lessons import Lesson, Observed, Probs
-from espalier.online.rule import Fate, OnlineRule, Share, mix, one_hot
+from espalier.online.rule import Fate, OnlineRule, Share, mix, one_hot, probe_among
 
 HalfLife = Annotated[float, Field(gt=0)]
 
@@ -206,20 +206,14 @@ class OnlineSdft(Replaying):
 
     def behaviour_probs(self, probs: Probs, step: int) -> Sequence[float]:
         behaviour = super().behaviour_probs(probs, step)
-        if (probe := self.probe_action(list(self.policy.task.actions))) is not None and (
-            max(probs) <= self.probe_below
-        ):
+        probe = probe_among(self.name, self.probe, list(self.policy.task.actions))
+        if probe is not None and max(probs) <= self.probe_below:
             weight = self.probe_weight * 2 ** (-(step - 1) / self.probe_half_life)
             behaviour = mix(behaviour, one_hot(probe, len(probs)), weight)
         if self.settle_after is None or step <= self.settle_after:
             return behaviour
         greedy = one_hot(int(np.argmax(probs)), len(probs))
         return mix(greedy, behaviour, 2 ** (-(step - self.settle_after) / 5))
-
-    def probe_action(self, actions: Sequence[str]) -> int | None:
-        if self.probe is not None and self.probe not in actions:
-            raise InputError(f"{self.name}.probe={self.probe} is no action. {suggest(self.probe, actions)}")
-        return None if self.probe is None else actions.index(self.probe)
 
     def observe(self, lesson: Lesson, rng: np.random.Generator) -> Fate | None:
         if (support := lesson.feedback.support) is None or len(support) == len(lesson.decision_probs):
@@ -250,5 +244,6 @@ def _forget(memory: list[Any], matches: Callable[[Any], bool]) -> None:
 
 
 BUILTIN_RULES = {
-    rule.name: f"{__name__}:{rule.__name__}" for rule in (Base, Icl, Rag, Reinforce, Rft, OnlineSdft)
+    rule.name: f"{rule.__module__}:{rule.__name__}"
+    for rule in (Base, Icl, Rag, Reinforce, Rft, OnlineSdft, Cases)
 }

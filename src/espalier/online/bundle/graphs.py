@@ -63,12 +63,12 @@ def write_graphs(policy: ChoicePolicy, folder: Path, *, is_split: bool) -> None:
     hidden, target = trunk(ids), torch.ones(len(policy.task.actions))
     moments = {name: torch.zeros_like(adapter) for name in ("gradient", "mean", "square")}
     scalars = {"step": torch.ones(1), "rate": torch.ones(1)}
-    _write(folder / "trunk.onnx", trunk, {"ids": ids}, ["hidden"])
-    _write(folder / "decide.onnx", decide, {"hidden": hidden, "adapter": adapter}, ["probs"])
+    write_graph(folder / "trunk.onnx", trunk, {"ids": ids}, ["hidden"])
+    write_graph(folder / "decide.onnx", decide, {"hidden": hidden, "adapter": adapter}, ["probs"])
     inputs = {"hidden": hidden, "adapter": adapter, "target": target}
-    _write(folder / "learn.onnx", _with_backward_traced(learn, inputs), inputs, ["loss", "gradient"])
+    write_graph(folder / "learn.onnx", _with_backward_traced(learn, inputs), inputs, ["loss", "gradient"])
     outputs = ["new_adapter", "new_mean", "new_square"]
-    _write(folder / "optimise.onnx", _adam, {"adapter": adapter, **moments, **scalars}, outputs)
+    write_graph(folder / "optimise.onnx", _adam, {"adapter": adapter, **moments, **scalars}, outputs)
 
 
 def _adam(
@@ -112,7 +112,9 @@ class _Graph(nn.Module):
         return self.function(*inputs)
 
 
-def _write(path: Path, function: Callable[..., Any], inputs: dict[str, Tensor], outputs: list[str]) -> None:
+def write_graph(
+    path: Path, function: Callable[..., Any], inputs: dict[str, Tensor], outputs: list[str]
+) -> None:
     shapes = tuple({0: torch.export.Dim.DYNAMIC} if name in ("ids", "hidden") else None for name in inputs)
     logger = logging.getLogger("torch.onnx")
     level = logger.level

@@ -1,11 +1,6 @@
-"""Decides and learns with a bundle. It needs numpy, onnxruntime and tokenizers, and nothing of Espalier.
-
-Every bundle holds a copy of this file.
-"""
+"""Decides and learns with a bundle of `online-sdft`, which holds a copy of this file."""
 
 import functools
-import hashlib
-import io
 import json
 import os
 import threading
@@ -15,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+
+from espalier.online.bundle.files import BundleError, Slots, checked_manifest, open_graph, open_tokenizer
 
 FORMAT = 1
 GRAPHS = ("trunk", "decide", "learn", "optimise")
@@ -25,60 +20,17 @@ GRAPHS = ("trunk", "decide", "learn", "optimise")
 Floats = NDArray[np.float32]
 
 
-class BundleError(ValueError):
-    """A bundle, a state or an argument cannot be used."""
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-class Slots:
-    """Two files, written in turn, each starting with the SHA-256 of the rest. A crash can spoil only one."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._paths, self._serial = (folder / "slot-0", folder / "slot-1"), 0
-
-    def read(self) -> dict[str, Any] | None:
-        files = [path.read_bytes() for path in self._paths if path.exists()]
-        whole = [np.load(io.BytesIO(f[32:])) for f in files if hashlib.sha256(f[32:]).digest() == f[:32]]
-        if len(files) == 2 and not whole:
-            raise BundleError(
-                f"Both slots in {self._paths[0].parent} are damaged. Move them away to start anew."
-            )
-        newest = max(whole, key=lambda arrays: int(arrays["serial"]), default=None)
-        self._serial = 0 if newest is None else int(newest["serial"])
-        return None if newest is None else {name: newest[name] for name in newest if name != "serial"}
-
-    def write(self, arrays: dict[str, Any]) -> None:
-        np.savez(content := io.BytesIO(), serial=self._serial + 1, **arrays)
-        with self._paths[(self._serial + 1) % 2].open("wb") as file:
-            Path(file.name).chmod(0o600)  # it holds people's texts
-            file.write(hashlib.sha256(content.getvalue()).digest() + content.getvalue())
-            file.flush()
-            os.fsync(file.fileno())
-        self._serial += 1
-
-
 class Runner:
     """Online-SDFT on a device. `learn` may run on one other thread than `decide`."""
 
     def __init__(self, bundle: str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
         self._folder = Path(bundle)
-        self.manifest = _checked_manifest(self._folder)
+        self.manifest = checked_manifest(self._folder, FORMAT)
         self.actions, self._rule = list(self.manifest["actions"]), self.manifest["rule"]
-        self._tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
-        self._tokenizer.encode_special_tokens = True
+        self._tokenizer = open_tokenizer(self._folder)
         if self.prompt(self.manifest["probe"]["text"]) != self.manifest["probe"]["ids"]:
             raise BundleError("This version of tokenizers reads tokenizer.json differently. Use another.")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3  # it warns of each constant that it cannot fold
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the graphs take turns
-        self._graphs = {
-            name: onnxruntime.InferenceSession(self._folder / f"{name}.onnx", options) for name in GRAPHS
-        }
+        self._graphs = {name: open_graph(self._folder / f"{name}.onnx") for name in GRAPHS}
         self._hidden = functools.lru_cache(2 * self._rule["rows"])(self._trunk)
         self._slots, self._changing = Slots(Path(state)), threading.Lock()
         self._state = self._slots.read() or self._first_state()
@@ -233,19 +185,3 @@ class Runner:
 
     def _run(self, graph: str, **inputs: Any) -> list[Floats]:
         return list(self._graphs[graph].run(None, inputs))
-
-
-def _checked_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest: dict[str, Any] = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        is_newer, files = manifest["format"] > FORMAT, manifest["files"]
-    except (OSError, KeyError, TypeError, ValueError):
-        raise BundleError(
-            f"{folder / 'manifest.json'} is missing or damaged. Copy the bundle again."
-        ) from None
-    if is_newer:
-        raise BundleError(f"{folder} is of a newer format. Use the runner.py that is in it.")
-    for name, expected in files.items():
-        if not (folder / name).is_file() or sha256(folder / name) != expected["sha256"]:
-            raise BundleError(f"{folder / name} is missing or has the wrong hash. Copy the bundle again.")
-    return manifest

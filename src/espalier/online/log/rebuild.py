@@ -73,7 +73,7 @@ class Rebuild:
     def __init__(
         self, config: OnlineConfig, renamed: Mapping[str, str], twin: Any = None, *, is_strict: bool
     ) -> None:
-        """`twin` lends its frozen weights. Nothing else of it is used, as its caches saw the old log."""
+        """`twin` lends its frozen weights. Nothing that it has learned is used."""
         self.config, self._renamed, self.is_strict = config, renamed, is_strict
         self.deciding = config.rule.started(config.load_policy(twin))
         self.learning = config.rule.started(config.load_policy(self.deciding.policy))

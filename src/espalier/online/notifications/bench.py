@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from espalier.base.files import write_text
 from espalier.base.keys import identity
 from espalier.base.progress import progress
 from espalier.config.layers import Overrides, Source
+from espalier.online.cases.rule import Cases
 from espalier.online.config import OnlineConfig, load_online_config, source_checksum
 from espalier.online.notifications.harness import play_stream
 from espalier.online.notifications.methods import Blind, NoModel, expand, named_rules
@@ -47,7 +48,9 @@ def bench_online(
     config = load_online_config(preset, overrides, [one for one in methods if ":" in one])
     if tuple(config.task.actions) != ROUTES:
         raise InputError(f"The stream's task.actions are {', '.join(ROUTES)}, in that order. Use those.")
-    rules, load = named_rules(config, methods), functools.cache(config.load_policy)
+    rules, language_model = named_rules(config, methods), functools.cache(config.load_language_model)
+    policy: Any
+    encoding = None
     streams: dict[str, dict[int, Any]] = {name: {} for name in rules}
     for seed in range(first_seed, first_seed + seeds):  # methods share the frozen layers' work on a stream
         for name, rule in rules.items():
@@ -55,7 +58,11 @@ def bench_online(
             directory = RunDirectory(Path(out, f"{name}-{key}", f"seed-{seed}"))
             with directory.locked():
                 if not directory.exists:
-                    _play(config, name, rule, load, seed, directory)
+                    if isinstance(rule, Cases):
+                        policy = encoding = rule.load_policy(config.task, twin=encoding)
+                    else:
+                        policy = NoModel(config.task) if isinstance(rule, Blind) else language_model()
+                    _play(config, name, rule, policy, seed, directory)
             streams[name][seed] = directory.summary()["online"]
     results = summarise(streams)
     write_text(Path(out, "tables.md").expanduser(), tables(results) + "\n")
@@ -65,19 +72,18 @@ def bench_online(
 
 
 def _play(
-    config: OnlineConfig, name: str, rule: OnlineRule, load: Callable[[], Any], seed: int, run: RunDirectory
+    config: OnlineConfig, name: str, rule: OnlineRule, policy: Any, seed: int, run: RunDirectory
 ) -> None:
-    is_blind = isinstance(rule, Blind)
-    policy: Any = NoModel(config.task) if is_blind else load()
+    has_adapter = not isinstance(rule, Blind | Cases)
     events, start = make_stream(seed), time.perf_counter()
     with progress(f"{name}, stream {seed}", len(events), "events") as advance:
         played = play_stream(rule.started(policy), events, seed, advance)
     provenance = {
         "method": name,
         "seed": seed,
-        "adapter": None if is_blind else policy.layout(),
+        "adapter": policy.layout() if has_adapter else None,
         "versions": {one: metadata.version(one) for one in ("espalier-rl", "torch", "transformers", "peft")},
     }
-    code_ids = () if is_blind else policy.prompts.code_ids
+    code_ids = policy.prompts.code_ids if has_adapter else ()
     frozen = config.to_dict(rule) | {"provenance": provenance}
     record_stream(run, played, frozen, code_ids, time.perf_counter() - start)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from espalier.base.errors import InputError
-from espalier.base.files import write_text
+from espalier.base.files import write_text, writing
 from espalier.envs.cricket.cricsheet import Record, read_matches
 from espalier.envs.cricket.table import FORMAT, Ball, State, pressure_of
 
@@ -65,10 +65,8 @@ def fit_cricket(
         {state: {balls.index(b): n for b, n in cell.items()} for state, cell in counts.items()}
     )
     stored["runs_in_an_over"] = _cells(scoring)
-    try:
+    with writing(out):
         write_text(Path(out).expanduser(), json.dumps(stored, separators=(",", ":")) + "\n")
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
     return report
 
 

@@ -50,9 +50,8 @@ class Guards:
                 if guard.action == "warn":
                     self._warned.add(name)
                 values = ", ".join(f"{value:.3g}" for _, value in wrong[-5:])
-                evidence = (
-                    f"{guard.metric} was {fault} {len(wrong)} times since step {wrong[0][0]} ({values})."
-                )
+                often = f"in {len(wrong)} of the steps since step {wrong[0][0]}"
+                evidence = f"{guard.metric} was {fault} {often} ({values})."
                 violations.append(
                     Violation(name, guard.action, wrong[0][0] - guard.lag, f"{evidence} {guard.advice}")
                 )

@@ -128,6 +128,7 @@ def test_stages_are_one_timeline_and_conversations_read_as_transcripts(viewer):
     expect(page.locator(".card.chosen")).to_contain_text("Fork 1: checkpoint 2 of easy")
     page.locator(".episode").last.click()
     expect(page.locator("#outcome")).to_contain_text("No reward was given")
+    expect(page.locator(".episode b").last).to_be_empty()
     assert calls(page) == [('take(thing="tea")', "Tea taken"), ('take(thing="jam")', "Jam taken")]
     fits_wide_and_narrow(page, "sft")
 
@@ -164,6 +165,8 @@ def test_each_call_stands_beside_its_result_in_any_format_and_to_the_last(viewer
         ('take(thing="jam")', "(This call was not made.)"),
     ]
     expect(page.locator(".node text").first).to_contain_text("4 calls: take(tea) take(jam)")
+    expect(page.locator(".episode code")).to_contain_text("take(tea) take(jam)")
+    assert len({result.bounding_box()["x"] for result in page.locator(".result").all()}) == 1
     fits_wide_and_narrow(page, "tools")
 
     page = viewer.episode("function")
@@ -224,6 +227,15 @@ def test_other_kinds_of_run(viewer, name, place, text):
     page = viewer.episode(name)
     expect(page.locator(place)).to_contain_text(re.compile(text, re.S))
     fits_wide_and_narrow(page, name)
+
+
+def test_a_mix_has_a_score_and_curves_for_each_part(viewer):
+    page = viewer.open("mix")
+    expect(page.locator("#scores tr", has_text="Part quiz")).to_contain_text("%")
+    expect(page.locator("figcaption span", has_text=re.compile(" of (quiz|walk)"))).to_have_text(
+        [f"{name} of {part}" for part in ("quiz", "walk") for name in ("Validation score", "Reward")]
+    )
+    fits_wide_and_narrow(page, "parts")
 
 
 def test_axes_and_the_readout_tell_values_apart(viewer):

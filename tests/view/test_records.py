@@ -73,12 +73,15 @@ def test_the_rollbacks_of_the_first_release_are_told_apart_and_take_their_warnin
 
 def test_a_plot_has_every_stage_and_what_was_rolled_back(kinds, tmp_path):
     run = shutil.copytree(kinds / "stages", tmp_path / "run")
-    shutil.copytree(kinds / "rollback/set-aside", run / "set-aside")
+    for stage in (run / "stages/easy", run):
+        shutil.copytree(kinds / "rollback/set-aside", stage / "set-aside")
+    assert [[*one_run(run).traces(rollback)] for rollback in (1, 2, 3)] == [[3, 4], [5, 6], []]
     espalier.plot(run, out=tmp_path / "run.png")
     rows = list(csv.DictReader((tmp_path / "run.csv").open(newline="")))
     assert [(float(row["step"]), row["stage"], row["rollback"]) for row in rows] == [
-        *((step, ("warmup", "easy", "advanced")[(step - 1) // 2], "") for step in range(1, 7)),
-        *((step, "advanced", "1.0") for step in (5, 6)),
+        *((step, "warmup", "") for step in (1, 2)),
+        *((step, "easy", rollback) for rollback in ("", "1.0") for step in (3, 4)),
+        *((step, "advanced", rollback) for rollback in ("", "2.0") for step in (5, 6)),
     ]
     espalier.plot(tmp_path / "run.csv", out=tmp_path / "again.png")
     picture = imread(tmp_path / "run.png")
@@ -110,7 +113,7 @@ def test_filters_by_result_by_the_shown_return_and_by_notes(tmp_path, query, fou
     ]
     tree = Tree([Decision(id=f"0/{line}/1", ending="done", **own) for line, own in enumerate(endings)])
     write_trees(tmp_path / "step.parquet", [tree])
-    assert StepTable(tmp_path / "step.parquet", with_notes=True).matching(Query(**query)).tolist() == found
+    assert StepTable(tmp_path / "step.parquet").matching(Query(**query)).tolist() == found
 
 
 def test_online_decisions_say_if_they_were_trained_also_in_the_first_release(kinds, tmp_path):

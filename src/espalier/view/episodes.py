@@ -20,12 +20,15 @@ from espalier.view.timeline import ViewedRun
 from espalier.view.transcripts import label_of, texts_of
 
 PAGE = 50
+UNREADABLE = (InputError, OSError, pa.ArrowException)
 _SECONDS = 0.7
 _PREVIEW = 160
 _COLUMNS = [
     *("id", "parent", "group", "role", "text", "truncated"),
-    *("reward", "ending", "error", "success", "messages"),
+    *("reward", "rewards", "ending", "error", "success", "messages"),
 ]
+_LATER_COLUMNS = ["part", "notes"]
+"""The first traces lack them."""
 Mask = NDArray[np.bool_]
 
 
@@ -57,9 +60,9 @@ def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
             page["next"] = {"last_step": step, "skip": 0}
             break
         try:
-            table = StepTable(traces[step].path, with_notes=bool(query.text))
+            table = StepTable(traces[step].path)
             matches = table.matching(query)
-        except (InputError, OSError, pa.ArrowException):
+        except UNREADABLE:
             page["unreadable"].append(step)
             continue
         page["endings"].update(table.distinct("ending") - {"playout"})
@@ -75,11 +78,14 @@ def find_episodes(run: ViewedRun, query: Query) -> dict[str, Any]:
 class StepTable:
     """The episodes of one trace file, as columns."""
 
-    def __init__(self, path: Path, with_notes: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
         with pq.ParquetFile(path) as file:
-            self._table = table = file.read([*_COLUMNS, "part", *["notes"] * with_notes], use_threads=False)
+            table = file.read(_COLUMNS + _LATER_COLUMNS, use_threads=False)
         if missing := set(_COLUMNS) - set(table.column_names):
             raise InputError(f"{path} has no column {min(missing)}.")
+        for name in set(_LATER_COLUMNS) - set(table.column_names):
+            table = table.append_column(name, pa.nulls(len(table), pa.string()))
+        self._table = table
         parents = pc.index_in(table["parent"], table["id"]).fill_null(-1).to_numpy()
         self._parents = np.where(parents < np.arange(len(parents)), parents, -1)  # so no path is a circle
         is_end = ~self._equals("ending", "playout")
@@ -116,10 +122,11 @@ class StepTable:
     def describe(self, index: int) -> dict[str, Any]:
         path = list(self._path(self._ends[index]))
         (last,) = self._table.slice(path[0], 1).to_pylist()
-        said = " · ".join(label_of(self._table["text"][row].as_py())[:_PREVIEW] for row in path[:-30:-1])
+        said = " · ".join(self._label(row) for row in path[:-30:-1])
         told = json.loads(self._table["messages"][path[-1]].as_py())[-1:]
-        return {name: last.get(name) for name in ("id", "group", "part", "ending", "success")} | {
+        return {name: last[name] for name in ("id", "group", "part", "ending", "success")} | {
             "reward": None if np.isnan(self.returns[index]) else float(self.returns[index]),
+            "has_rewards": any(self._table["rewards"][row].as_py() != [] for row in path),
             **{name: bool(self._results[name][index]) for name in ("failed", "cut")},
             "turns": len(path),
             "prompt": " ".join(texts_of(told)).strip()[:_PREVIEW],
@@ -128,6 +135,10 @@ class StepTable:
 
     def distinct(self, column: str) -> set[str]:
         return set(self._table[column].unique().drop_null().to_pylist())
+
+    def _label(self, row: int) -> str:
+        text, notes = (self._table[name][row].as_py() for name in ("text", "notes"))
+        return label_of(text, json.loads(notes or "{}"))[:_PREVIEW]
 
     def _path(self, row: int) -> Iterator[int]:
         while row >= 0:
@@ -154,8 +165,6 @@ class StepTable:
 
     def _says(self, column: str, text: str, texts: Callable[[Any], Iterable[str]]) -> Mask:
         """For a column of JSON, whose keys do not count. Only the rows that may hold the text are parsed."""
-        if column not in self._table.column_names:  # the first traces had no notes
-            return np.zeros(len(self._table), dtype=bool)
         found = self._contains(column, json.dumps(text, ensure_ascii=False)[1:-1])
         if not text.isascii():
             found |= self._contains(column, "\\u")

@@ -139,15 +139,10 @@ def _families(columns: Mapping[str, Series]) -> dict[str, dict[str, Series]]:
 
 
 def _timeline(source: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    rows, count = list[dict[str, Any]](), 0
+    rows: list[dict[str, Any]] = []
     for stage in one_run(source).stages():
-        numbered = [
-            {**row, _ROLLBACK: n} for n, one in enumerate(stage.rollbacks, count + 1) for row in one.rows
-        ]
-        rows += [
-            {**r, "step": stage.offset + r["step"], _STAGE: stage.name} for r in (*stage.rows, *numbered)
-        ]
-        count += len(stage.rollbacks)
+        undone = [{**row, _ROLLBACK: one.number} for one in stage.rollbacks for row in one.rows]
+        rows += [{**r, "step": stage.offset + r["step"], _STAGE: stage.name} for r in (*stage.rows, *undone)]
     return rows
 
 

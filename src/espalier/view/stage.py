@@ -20,6 +20,8 @@ _OF_REWARDS = ("reward", "group_std")
 class Rollback:
     """The steps that one rollback undid."""
 
+    number: int
+    """From 1, counted through all the stages."""
     rows: Sequence[Row]
     directory: RunDirectory | None
     """Where their traces lie. The first release deleted them."""
@@ -32,8 +34,7 @@ class Stage:
     directory: RunDirectory
     root: Path
     name: str = ""
-    offset: int = 0
-    """The steps of the stages before it."""
+    earlier: Sequence["Stage"] = ()
     warnings: list[str] = field(default_factory=list)
 
     def holds(self, path: Path) -> bool:
@@ -56,21 +57,27 @@ class Stage:
     def steps(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
 
+    @property
+    def offset(self) -> int:
+        """The steps of the stages before it."""
+        return sum(stage.steps for stage in self.earlier)
+
     @cached_property
     def rollbacks(self) -> list[Rollback]:
         """Oldest first. Those of the first release share one file, in which their events tell them apart."""
         folders = self.directory.path.glob(f"{SET_ASIDE}/rollback-*")
         aside = map(RunDirectory, sorted(folders, key=lambda path: (len(path.name), path.name)))
-        found = [Rollback(rows, one) for one in aside if (rows := self._rows(one.metrics_file))]
+        found = [(rows, one) for one in aside if (rows := self._rows(one.metrics_file))]
         rows = self._rows(self.directory.path / "rolled_back.jsonl")
         ends = [event["step"] for event in self.summary.get("events", []) if event["kind"] == "rollback"]
         older: list[list[Row]] = []
-        for row in rows[: max(0, len(rows) - sum(len(one.rows) for one in found))]:
+        for row in rows[: max(0, len(rows) - sum(len(own) for own, _ in found))]:
             last = older[-1][-1]["step"] if older else None
             if last != row["step"] - 1 or last in ends[len(older) - 1 : len(older)]:
                 older.append([])
             older[-1].append(row)
-        return [*(Rollback(own, None) for own in older), *found]
+        first = 1 + sum(len(stage.rollbacks) for stage in self.earlier)
+        return [Rollback(n, *one) for n, one in enumerate([*((own, None) for own in older), *found], first)]
 
     def _rows(self, path: Path) -> list[Row]:
         """The lines that can be read. Where no episode has a reward, as in SFT, the mean of 0 is left out."""

@@ -45,15 +45,15 @@ class ViewedRun:
         stages = [found[name] for name in earlier if name in found] + [last] * has_begun
         for number, stage in enumerate(stages):
             stage.name = stage.name if stage is last else stage.directory.path.name
-            stage.offset = stages[number - 1].offset + stages[number - 1].steps if number else 0
+            stage.earlier = stages[:number]
         return stages or [last]
 
     def traces(self, rollback: int = 0) -> dict[int, Trace]:
         """By step: those that count, or those that the rollback with this number, from 1, undid."""
         if not rollback:
             return {step: trace for stage in self.stages() for step, trace in traces_of(stage).items()}
-        undone = [(stage, one) for stage in self.stages() for one in stage.rollbacks]
-        return traces_of(*undone[rollback - 1]) if 0 < rollback <= len(undone) else {}
+        undone = {one.number: (stage, one) for stage in self.stages() for one in stage.rollbacks}
+        return traces_of(*undone[rollback]) if rollback in undone else {}
 
     def trace(self, step: int, rollback: int = 0) -> Trace:
         if (trace := self.traces(rollback).get(step)) is None:
@@ -67,9 +67,7 @@ class ViewedRun:
 
     def _overview(self) -> dict[str, Any]:
         stages = self.stages()
-        described: list[dict[str, Any]] = []
-        for stage in stages:
-            described.append(_described(stage, sum(len(one["rollbacks"]) for one in described)))
+        described = list(map(_described, stages))
         planned, status = _planned(stages[-1]), described[-1]["status"]
         waiting = planned[planned.index(stages[-1].name) + 1 :] if stages[-1].name in planned else []
         if stages[-1].directory.path != self.path:
@@ -133,7 +131,7 @@ def _by_starts(latest: Stage, found: dict[str, Stage], is_last: bool) -> list[st
     return [*names, _UNNAMED if names else ""]
 
 
-def _described(stage: Stage, earlier_rollbacks: int) -> dict[str, Any]:
+def _described(stage: Stage) -> dict[str, Any]:
     settings = stage.settings  # first, so that `scrub` knows the keys that an old run stored
     scores, status, rows = stage.summary.get("eval") or {}, stage.summary.get("status", "running"), stage.rows
     if before := scores.get("before"):
@@ -142,8 +140,12 @@ def _described(stage: Stage, earlier_rollbacks: int) -> dict[str, Any]:
         first = {f"{at}eval/{key}": own[key] for at, own in named.items() for key in keys if key in own}
         rows = [{"step": 0, **first}, *rows]
     rollbacks = [
-        {"number": number, "metrics": _columns(one.rows, stage.offset), "traced": [*traces_of(stage, one)]}
-        for number, one in enumerate(stage.rollbacks, earlier_rollbacks + 1)
+        {
+            "number": one.number,
+            "metrics": _columns(one.rows, stage.offset),
+            "traced": [*traces_of(stage, one)],
+        }
+        for one in stage.rollbacks
     ]
     return {
         "name": stage.name,
@@ -153,7 +155,7 @@ def _described(stage: Stage, earlier_rollbacks: int) -> dict[str, Any]:
         "start": _start(stage),
         "scores": scores,
         "note": stage.summary.get("note"),
-        "events": _events(stage.summary.get("events", []), stage.rollbacks, earlier_rollbacks),
+        "events": _events(stage.summary.get("events", []), stage.rollbacks),
         "metrics": _columns(rows, stage.offset),
         "rollbacks": rollbacks,
         "settings": settings,
@@ -161,18 +163,16 @@ def _described(stage: Stage, earlier_rollbacks: int) -> dict[str, Any]:
     }
 
 
-def _events(stored: Sequence[Row], rollbacks: Sequence[Rollback], earlier_rollbacks: int) -> list[Row]:
+def _events(stored: Sequence[Row], rollbacks: Sequence[Rollback]) -> list[Row]:
     """Each with the number of the rollback that undid its step, or 0. Its step is that within its stage."""
     events = [event | {"message": scrub(str(event["message"])), "rollback": 0} for event in stored]
-    waiting = list(enumerate(rollbacks, earlier_rollbacks + 1))
     for place, event in enumerate(events):
-        fitting = [one for one in waiting if one[1].rows[-1]["step"] == event["step"]]
-        if event["kind"] == "rollback" and fitting:
-            number, rollback = fitting[0]
-            waiting = [one for one in waiting if one[0] > number]
+        rollback = next((one for one in rollbacks if one.rows[-1]["step"] == event["step"]), None)
+        if event["kind"] == "rollback" and rollback:
+            rollbacks = [one for one in rollbacks if one.number > rollback.number]
             for earlier in events[: place + 1]:
                 if not earlier["rollback"] and earlier["step"] >= rollback.rows[0]["step"]:
-                    earlier["rollback"] = number
+                    earlier["rollback"] = rollback.number
     return events
 
 

@@ -28,7 +28,7 @@ def turns_of(tree: Tree) -> dict[str, dict[str, Any]]:
                 asked["results"] = asked["results"] or entry["results"]
         by_call |= {call["id"]: said[decision.id] for call in said[decision.id]["calls"] if call["id"]}
         turns[decision.id] = {"told": told, "said": said[decision.id]}
-        turns[decision.id]["label"] = label_of(decision.notes.get(ANSWER, decision.text))[:_LABEL]
+        turns[decision.id]["label"] = label_of(decision.text, decision.notes)[:_LABEL]
     for decision in tree.decisions:
         own = said[decision.id]
         own["results"] = own["results"] or _in_order(own["calls"], decision.notes.get(RESULTS, ()))
@@ -43,9 +43,9 @@ def texts_of(messages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             yield from (call["name"], *map(_as_text, call["arguments"].values()))
 
 
-def label_of(reply: str) -> str:
+def label_of(reply: str, notes: Mapping[str, Any]) -> str:
     """On one line: each of its calls with the values of their arguments, or else its answer."""
-    text, calls = parse_tool_calls(split_thinking(reply)[1] or reply, "auto")
+    text, calls = parse_tool_calls(notes.get(ANSWER) or split_thinking(reply)[1] or reply, "auto")
     named = (f"{call.name}({', '.join(map(_as_text, call.arguments.values()))})" for call in calls)
     return " ".join((" ".join(named) or text).split())
 

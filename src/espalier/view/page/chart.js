@@ -39,9 +39,9 @@ function chart(name, lines) {
       svg("text", { x: x(step), y: BOX.height - 6, "text-anchor": "middle" }, step || "step 0")),
     cursor,
     lines.map((line) => svg("g", { "data-run": runs.indexOf(line.run) },
-      line.rollback ? undoneCurve(line, shown.length > 1 ? colourOf(line.run) : UNDONE, x, y) : curve(line.points, colourOf(line.run), x, y))),
+      line.rollback ? undoneCurve(line, shown.length > 1 ? line.run.colour : UNDONE, x, y) : curve(line.points, line.run.colour, x, y))),
     shown.map((run) => eventMarks(run, x, top)));
-  const title = TITLES[name] ?? name;
+  const title = titleOf(name);
   const remove = html("button", { class: "link", "aria-label": `Remove ${title}`, title: "Remove this curve", onclick: () => chooseCurve(name, false) }, "×");
   const key = lines.some((line) => line.rollback) && html("small", { class: "error" }, "- - ✕ rolled back");
   return html("figure", {}, html("figcaption", {}, html("span", { title: name }, title), key, remove), picture, readout);
@@ -64,7 +64,7 @@ function stageMarks(stages, x) {
 // An event of steps that were undone belongs to their line, and not to the steps that were made again.
 function eventMarks(run, x, top) {
   return run.stages.map((stage) => stage.events.filter((event) => !event.rollback).map((event) => svg("path", {
-    class: "event", d: `M${x(stage.offset + event.step)},${BOX.bottom}V${top}l-5,-9h10l-5,9`, stroke: UNDONE, fill: colourOf(run), "stroke-dasharray": "3 2",
+    class: "event", d: `M${x(stage.offset + event.step)},${BOX.bottom}V${top}l-5,-9h10l-5,9`, stroke: UNDONE, fill: run.colour, "stroke-dasharray": "3 2",
   }, svg("title", {}, `${run.name}, step ${stage.offset + event.step}: ${event.message}`))));
 }
 
@@ -103,7 +103,7 @@ function readings(lines, step, levels, distance) {
   const rows = read.slice(0, MOST_READ).sort((a, b) => b.point.value - a.point.value).map(({ run, stage, rollback, point }) => {
     const isCoarse = Math.abs(Number(number(point.value)) - point.value) > (levels[1] - levels[0]) / 20;
     const about = [runs.length > 1 && run.name, stage.name, rollback && "rolled back", point.step !== step && `at step ${point.step}`];
-    return html("div", {}, swatch(colourOf(run)),
+    return html("div", {}, swatch(run.colour),
       html("b", {}, isCoarse ? onScale(point.value, (levels[1] - levels[0]) / 10, reachOf(levels)) : number(point.value)),
       ` ${about.filter(Boolean).join(", ")}`);
   });

@@ -53,8 +53,8 @@ function ticks(low, high) {
   if (high - low < 1e-9 * Math.abs(high) || high === low) [low, high] = [low - Math.abs(low) / 2, high + (Math.abs(high) / 2 || 1)];
   const power = 10 ** Math.floor(Math.log10((high - low) / 5));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= (high - low) / 5 - 1e-12 * power);
-  const first = Math.floor(low / gap);
-  return Array.from({ length: Math.ceil(high / gap) - first + 1 }, (_, n) => (first + n) * gap);
+  const first = Math.floor(low / gap + 1e-3);  // what is less than a pixel out needs no further tick
+  return Array.from({ length: Math.ceil(high / gap - 1e-3) - first + 1 }, (_, n) => (first + n) * gap);
 }
 
 // With as many digits as tell values a `gap` apart, on an axis that reaches `largest`.

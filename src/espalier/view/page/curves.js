@@ -17,6 +17,11 @@ const TITLES = {
 const BOX = { width: 420, height: 190, left: 48, right: 410, top: 12, bottom: 168 };
 const curveChoices = new Map();  // by metric, whether it was added or removed
 
+function titleOf(name) {
+  const [, part, own] = name.match(/^parts\/([^/]+)\/(.+)$/) ?? [];
+  return TITLES[name] ?? (own in TITLES ? `${TITLES[own]} of ${part}` : name);
+}
+
 // Unless the reader chose otherwise: the usual ones, those of a mix's parts, and any that a guard named.
 function isCharted(name, stages) {
   if (curveChoices.has(name)) return curveChoices.get(name);

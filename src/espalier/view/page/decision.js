@@ -5,15 +5,15 @@ const BY_ACTION = { probs: "Policy", behaviour: "Drawn with", target: "Target" }
 
 function drawDecision(node) {
   const siblings = siblingsOf(node);
-  const stored = siblings.filter((one) => !one.origin);
+  const stored = siblings.filter((one) => !one.origin), tokens = siblings.flatMap((one) => one.tokens);
   const row = html("div", { class: `siblings scroll${siblings.some((one) => one.text.length > 40) ? " long" : ""}` },
     siblings.map((one) => card(one, stored.indexOf(one), one === node)));
   const replies = siblings.length > 1 ? `${siblings.length} replies from the same state` : "the reply";
   put(byId("decision"),
     html("h3", {}, `Turn ${node.turn}: ${replies}`, node.context_tokens > 0 && `, after ${counted(node.context_tokens, "token")} of context`),
     html("div", { class: "seen" }, picture("Before", node.notes.picture), row),
-    siblings.some((one) => one.tokens.length > 0) &&
-      html("p", { id: "token-facts", class: "quiet" }, "Darker tokens were less likely. Underlined ones were trained. Point at one for its log-prob."),
+    tokens.length > 0 && html("p", { id: "token-facts", class: "quiet" }, "Underlined tokens were trained.",
+      tokens.some(([, logprob]) => isKnown(logprob)) && " Darker ones were less likely. Point at one for its log-prob."),
     !REPORT && (whyNoFork(node) ? html("p", { class: "quiet" }, whyNoFork(node)) : [html("h3", {}, "Fork here"), forkForm(node)]));
   const own = row.querySelector(".chosen");
   row.scrollLeft = own.offsetLeft - (row.clientWidth - own.clientWidth) / 2;
@@ -25,7 +25,7 @@ const definitions = (pairs) => html("dl", {}, pairs.filter(([, value]) => isKnow
 
 // What stands before the tokens in a reply's text, or null if they do not spell it.
 function prefillOf(node) {
-  const whole = node.tokens.map(([text]) => text), text = node.text.trim();
+  const whole = node.tokens.map(([text]) => text), text = node.text.replace(/\uFFFD+$/, "").trim();  // a cut may split a character
   if (whole.join("").includes(text)) return "";
   const spelt = [whole, whole.slice(0, -1)].map((pieces) => pieces.join("")).find((one) => one.trim() && text.endsWith(one.trim()));
   if (!spelt) return null;

@@ -61,12 +61,12 @@ async function findMore(own) {
 // An ending that says nothing beyond "it ended" is left out.
 const endingWords = (ending, isCut) => [!["done", "agent_completed"].includes(ending) && (ending ?? "unfinished"), isCut && "cut off"].filter(Boolean);
 
-function episodeRow({ step, rollback, group, part, id, reward, ending, success, failed, cut, turns, prompt, preview }) {
+function episodeRow({ step, rollback, group, part, id, reward, has_rewards: isRewarded, ending, success, failed, cut, turns, prompt, preview }) {
   const href = link({ tab: "episodes", rollback: rollback || null, step, group, end: id, decision: null });
   const { name } = stageAt(runs[search.run], step);
   return html("a", { class: "episode", href, "data-episode": `${step}:${id}` },
     html("span", { class: "quiet" }, [`Step ${step}${name && ` (${name})`}`, part, counted(turns, "turn"), ...endingWords(ending, cut)].filter(Boolean).join(", ")),
-    html("b", { class: failed ? "error" : null }, failed ? "failed, " : success ? "✓ " : "", isKnown(reward) ? number(reward) : "unscored"),
+    html("b", { class: failed ? "error" : null }, failed ? "failed, " : success ? "✓ " : "", isRewarded && (isKnown(reward) ? number(reward) : "unscored")),
     html("small", {}, prompt),
     html("code", {}, preview || "(no reply)"));
 }

@@ -20,7 +20,7 @@ function drawOutcome(path) {
   const earnings = !hasRewards(path) ? "No reward was given." : isKnown(sum) ? `Return ${number(sum)}.` : "Unscored.";
   const cut = path.filter((node) => node.truncated).map((node) => node.turn);
   const remarks = [
-    last.notes.task && `The task is ${asText(last.notes.task)}.`,
+    last.notes.task && `The task is “${asText(last.notes.task)}”.`,
     isKnown(sum) && Object.keys(parts).length > 1 && `Its parts are ${Object.entries(parts).map(([name, value]) => `${name} ${number(value)}`).join(", ")}.`,
     endingWords(last.ending).map((ending) => ENDINGS[ending] ?? `Its ending is “${ending}”.`)[0],
     cut.length > 0 && `The reply of turn ${cut.join(", ")} was cut off at the token limit.`,

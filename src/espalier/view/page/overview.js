@@ -7,7 +7,6 @@ const unticked = new Set();  // the numbers of runs
 
 const presentRuns = () => runs.filter((run) => run.stamp);
 const tickedRuns = () => presentRuns().filter((run) => !unticked.has(runs.indexOf(run)));
-const colourOf = (run) => run.colour;
 const stageAt = (run, step) => run.stages.findLast((stage) => stage.offset < step) ?? run.stages[0];
 
 // Past the palette, runs that are named alike but for a last number, as seeds are, get shades of one hue.
@@ -66,7 +65,7 @@ function drawScores() {
   put(byId("scores"), html("table", {},
     html("tr", {}, html("th", {}, html("label", {}, box(present, "all"), "Run")), ["Status", ...columns.map(([title]) => title)].map((title) => html("th", {}, title))),
     present.map((run) => [
-      row(html("label", {}, box([run], runs.indexOf(run)), swatch(colourOf(run)), run.name), statusText(run), run.stages[0].name ? () => "" : scored(run.stages[0]),
+      row(html("label", {}, box([run], runs.indexOf(run)), swatch(run.colour), run.name), statusText(run), run.stages[0].name ? () => "" : scored(run.stages[0]),
         { onpointerenter: () => highlight(tickedRuns().includes(run) && run), onpointerleave: () => highlight(null) }),
       run.stages.map((stage) => [stage.name ? row(`Stage ${stage.name}`, span(stage), scored(stage), { class: "inner stage" }) : null, parts(stage)]),
       run.waiting.map((name) => row(`Stage ${name}`, "not begun", () => "", { class: "inner stage" }))])));
@@ -78,7 +77,7 @@ function drawEvents() {
     const undone = stage.rollbacks.find((one) => one.number === event.rollback);
     const where = `${presentRuns().length > 1 ? `${run.name}, step` : "Step"} ${stepText(stage, event.step)}`;
     const href = `#tab=episodes&run=${runs.indexOf(run)}&rollback=${event.rollback}`;
-    return html("li", {}, swatch(colourOf(run)), html("b", {}, `${where}, ${EVENTS[event.kind] ?? "warning"}: `), event.message,
+    return html("li", {}, swatch(run.colour), html("b", {}, `${where}, ${EVENTS[event.kind] ?? "warning"}: `), event.message,
       undone && event.kind !== "rollback" && " This step was rolled back later.",
       event.kind === "rollback" && undone?.traced.length > 0 && [" ", html("a", { href }, "Read the episodes that it undid")]);
   })));

@@ -8,7 +8,7 @@ function drawSettings() {
     .map((key) => ({ key, values: [...new Set(owners.map(valueOf(key)))] }))
     .filter(({ key, values }) => [key, ...values].some((text) => text.toLowerCase().includes(wanted)));
   const nameOf = ({ run, stage }) => html("span", { class: "owner" },
-    shown.length > 1 && [swatch(colourOf(run)), run.name, stage.name && ", "], stage.name && `stage ${stage.name}`);
+    shown.length > 1 && [swatch(run.colour), run.name, stage.name && ", "], stage.name && `stage ${stage.name}`);
   const row = ({ key, values }) => html("tr", { class: values.length > 1 ? "differs" : null }, html("td", {}, key), html("td", {}, values.map((value) =>
     html("div", {}, html("code", {}, value), values.length > 1 && owners.filter((owner) => valueOf(key)(owner) === value).map(nameOf)))));
   const table = (title, own) => own.length > 0 && [html("h3", {}, title), html("table", {}, own.map(row))];

@@ -43,12 +43,11 @@ const replyFacts = (node) => [earned(node) && `reward ${signed(earned(node))}`, 
 
 // Only a reply has `facts`.
 function entry({ role, thinking, text, calls, results }, head, facts) {
-  return html("div", { class: facts ? "entry reply" : "entry" }, html("div", { class: "who" }, head), html("div", {},
+  return html("div", { class: facts ? "entry reply" : "entry" }, html("div", { class: "who" }, head, facts?.length > 0 && html("small", {}, facts.join(", "))), html("div", {},
     thinking ? folded(thinking, { lines: 4, kind: "thinking" }) : null,
     text ? folded(text, { lines: role === "system" ? 4 : 12 }) : null,
     !(thinking || text || calls.length) && html("span", { class: "quiet" }, "(nothing)"),
-    callRows(calls, results)),
-    facts?.length > 0 && html("small", { class: "quiet" }, facts.join(", ")));
+    callRows(calls, results)));
 }
 
 // An environment may answer several calls with one message, which then stands beside them all.

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from statistics import fmean
 from urllib.parse import urlencode
 
 import httpx
@@ -11,11 +12,12 @@ from playwright.sync_api import expect
 
 import espalier
 from espalier.base.logs import append_log, write_log
+from espalier.trace.store import read_advantages
 
 from support.browser import browsing, fits_wide_and_narrow, needs_chromium
 from support.envs import MARKUP
 from support.servers import serving
-from support.teams import needs_sandbox
+from support.teams import decisions, needs_sandbox
 
 pytestmark = needs_chromium
 
@@ -227,6 +229,19 @@ def test_other_kinds_of_run(viewer, name, place, text):
     page = viewer.episode(name)
     expect(page.locator(place)).to_contain_text(re.compile(text, re.S))
     fits_wide_and_narrow(page, name)
+
+
+def test_replies_to_one_state_are_compared_across_episodes(viewer, kinds):
+    met = [one for one in decisions(kinds / "restarts", "agent") if one.turn == 3]
+    credit = read_advantages(kinds / "restarts/traces/step-000001.parquet", 0)
+    page = viewer.open("restarts", tab="episodes", step=1, group=0, decision=met[0].id)
+    expect(page.locator("#decision")).to_contain_text(f"meets this state {len(met)} times")
+    rows = [row.split("\t") for row in page.locator("#same-state tr").all_inner_texts()[1:]]
+    by_reply = {one.text: [credit[other.id] for other in met if other.text == one.text] for one in met}
+    assert {reply: (int(times), float(mean)) for reply, times, mean in rows} == {
+        reply: (len(own), pytest.approx(fmean(own), rel=0.01)) for reply, own in by_reply.items()
+    }
+    fits_wide_and_narrow(page, "state")
 
 
 def test_a_mix_has_a_score_and_curves_for_each_part(viewer):

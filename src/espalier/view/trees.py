@@ -25,6 +25,7 @@ _PLAIN = (
     "part",
     "turn",
     "role",
+    "state",
     "text",
     "ending",
     "success",

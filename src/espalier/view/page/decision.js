@@ -14,9 +14,24 @@ function drawDecision(node) {
     html("div", { class: "seen" }, picture("Before", node.notes.picture), row),
     tokens.length > 0 && html("p", { id: "token-facts", class: "quiet" }, "Underlined tokens were trained.",
       tokens.some(([, logprob]) => isKnown(logprob)) && " Darker ones were less likely. Point at one for its log-prob."),
+    sameState(node),
     !REPORT && (whyNoFork(node) ? html("p", { class: "quiet" }, whyNoFork(node)) : [html("h3", {}, "Fork here"), forkForm(node)]));
   const own = row.querySelector(".chosen");
   row.scrollLeft = own.offsetLeft - (row.clientWidth - own.clientWidth) / 2;
+}
+
+// Episodes may meet one state by different ways, and `credit.name=state` compares their replies there.
+function sameState(node) {
+  const met = [...tree.byId.values()].filter((one) => node.state && one.state === node.state && !one.origin);
+  if (node.origin || met.every((one) => one.parent === node.parent)) return null;
+  const mean = (values) => (values.length ? total(values) / values.length : null);
+  const rows = [...new Set(met.map((one) => one.text))].map((text) => met.filter((one) => one.text === text))
+    .map((own) => ({ own, credit: mean(own.map((one) => one.credit).filter(isKnown)) })).sort((a, b) => b.credit - a.credit);
+  return [html("h3", {}, `The tree meets this state ${met.length} times`), html("div", { id: "same-state", class: "scroll" }, html("table", {},
+    html("tr", {}, ["Reply", "Times", "Mean credit"].map((title) => html("th", {}, title))),
+    rows.map(({ own, credit }) => html("tr", {}, [
+      html("a", { href: link({ decision: (own.includes(node) ? node : own[0]).id }) }, labelOf(own[0])),
+      String(own.length), [swatch(shade(credit)), signed(credit)]].map((cell) => html("td", {}, cell))))))];
 }
 
 const namedNumbers = (named) => Object.entries(named).map(([name, value]) => (name === "reward" ? "" : `${name} `) + number(value)).join(", ");

@@ -42,6 +42,7 @@ check "$@" \
     tests/envs/test_gym.py \
     tests/envs/test_mcp.py::test_each_episode_has_every_page_of_tools_and_a_session_of_its_own \
     tests/online/test_bundle.py::test_the_runner_follows_torch_through_replay_and_restarts \
+    tests/online/test_cases.py::test_the_bundle_follows_the_learner_through_restarts \
     tests/serve/test_openenv.py::test_an_outcomes_feedback_crosses_the_server \
     tests/training/test_trackers.py
 exit $status

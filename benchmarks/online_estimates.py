@@ -26,9 +26,9 @@ def unsure_only(belief, seen):
     return np.where(belief.max(1, keepdims=True) < 0.8, belief, greedy(belief, 0))
 
 
-def sharpened(belief, seen):
+def sharpened(power):
     """No action is ruled out, but many have a tiny chance."""
-    return belief**3 / (belief**3).sum(1, keepdims=True)
+    return lambda belief, seen: belief**power / (belief**power).sum(1, keepdims=True)
 
 
 @dataclass
@@ -58,7 +58,8 @@ SETUPS = {
         2000, lambda belief, seen: greedy(belief, 100 / (100 + seen))
     ),
     "Learning, explores only where unsure": Setup(1000, unsure_only),
-    "Learning, draws from its beliefs cubed": Setup(1000, sharpened),
+    "Learning, draws from its beliefs cubed": Setup(1000, sharpened(3)),
+    "Learning, draws at a temperature of 0.1": Setup(1000, sharpened(10)),
     "Learning, epsilon 0.3, one probability logged": Setup(1000, some_epsilon, is_whole=False),
     "Learning, greedy": Setup(1000, lambda belief, seen: greedy(belief, 0)),
     "Learning, greedy, with labels": Setup(300, lambda belief, seen: greedy(belief, 0), has_labels=True),

@@ -119,6 +119,19 @@ def test_a_decision_that_the_candidate_cannot_make_counts_against_it():
         estimate(labelled(["broken"]))
 
 
+@pytest.mark.usefixtures("no_model")
+def test_a_log_that_never_explored_names_the_labels_that_settle_it():
+    rows = [
+        {"id": n, "context": text, "action": "stay", "probability": 1, "good": text == "stay"}
+        for n, text in enumerate(["left", "left", "stay", "right"] * 20)
+    ]
+    result = estimate(rows)
+    assert (result["verdict"], result["doubly_robust"]) == ("undecided", None)
+    assert result["to_label"] == [str(row["id"]) for row in rows if not row["good"]]
+    result = estimate([row if row["good"] else row | {"correct": row["context"]} for row in rows])
+    assert (result["verdict"], result["replay"]["value"], result["to_label"]) == ("better", 78 / 80, [])
+
+
 def without_feedback(rows, is_silent):
     return [row | {"good": None} if is_silent(n, row) else row for n, row in enumerate(rows)]
 

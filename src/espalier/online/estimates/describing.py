@@ -48,7 +48,9 @@ def _notes(result: Mapping[str, Any]) -> Iterator[str]:
     if result["refusal"]:
         yield f"The weighted estimates are refused. {result['refusal']}"
     if result["replay"]["value"] is None:
-        yield "The replay is a range, as the feedback does not judge all of the candidate's choices."
+        count = len(result["to_label"])
+        remedy = f" To narrow it, label the {count:,} that --json lists as to_label." * bool(count)
+        yield f"The replay is a range, as the feedback does not judge all of the candidate's choices.{remedy}"
     if result["measure"] == "accuracy" and result["without_label"]:
         yield "Each case is taken to have one right action. If several can be good, use --measure reward."
     if result["scored"] + result["recent"] < result["decisions"]:

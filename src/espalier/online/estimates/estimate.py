@@ -19,6 +19,8 @@ from espalier.online.log.replay import Decided, replay
 from espalier.online.log.rows import FAILED, LogRow
 from espalier.online.state import read_log
 
+_WORTH_A_LABEL = 0.1
+
 
 def estimate_online(
     source: Source,
@@ -71,9 +73,11 @@ def estimate_online(
         "failed_decisions": len(failures),
         "failed_lessons": failed_lessons,
     }
-    scores = score(_evidence(outcomes, scored, actions), outcomes.scale, outcomes.refusal)
+    evidence = _evidence(outcomes, scored, actions)
+    scores = score(evidence, outcomes.scale, outcomes.refusal)
+    unjudged = np.flatnonzero(evidence.unjudged >= _WORTH_A_LABEL) if outcomes.measure == "accuracy" else ()
     about = {"rule": config.rule.name, "measure": outcomes.measure, "failure": next(iter(failures), None)}
-    return about | counts | scores
+    return about | counts | scores | {"to_label": [outcomes.rows[place].id for place in unjudged]}
 
 
 def _check_actions(config: OnlineConfig, rows: Sequence[LogRow]) -> None:

@@ -56,6 +56,12 @@ class Evidence:
         return float(self.candidate[~self.is_in_reach].sum() / len(self))
 
     @property
+    def unjudged(self) -> Floats:
+        """[decisions] The candidate's chance of an action whose outcome the feedback leaves open."""
+        chances: Floats = (self.candidate * (self.most - self.least)).sum(1)
+        return chances
+
+    @property
     def left_open(self) -> float:
         """The share that is out of reach, and that the feedback does not settle either."""
         return float((self.candidate * (self.most - self.least))[~self.is_in_reach].sum() / len(self))

@@ -22,7 +22,7 @@ def count_settled(rows: Sequence[LogRow], heard: Flags) -> int:
     Bad news may travel faster than good, so what has come for the later ones is no fair sample.
     """
     end = int(np.flatnonzero(heard)[-1]) + 1
-    times = [(row.time, row.latest.time) for row in rows if row.latest]
+    times = [(row.time, row.feedback[0].time) for row in rows if row.feedback]
     pairs = np.array([pair for pair in times if None not in pair], float)
     if not len(pairs):
         return end

@@ -12,7 +12,7 @@ from espalier.online.config import OnlineConfig
 from espalier.online.log.exporting import read_online_log
 from espalier.online.notifications.methods import NoModel
 
-from support.online import small_task
+from support.online import case_task, small_task
 
 ACTIONS = ["left", "right", "stay"]
 STORED = Path(__file__).parents[1] / "stored/online-1"
@@ -226,6 +226,23 @@ def test_a_live_state_gives_its_own_rule_its_own_score_and_so_does_its_export(tm
     task["task"]["actions"] = ["left", "rihgt"]
     with pytest.raises(espalier.InputError, match="has no action 'rihgt'"):
         espalier.estimate_online(task, state=state)
+
+
+def test_the_default_rule_is_scored_on_its_own_log_and_on_that_of_an_older_rule(tmp_path):
+    task, texts = case_task(), {"red": "fish", "sky": "apple", "wet": "moon"}
+    with espalier.OnlineLearner(task, state=(state := tmp_path / "state.db")) as learner:
+        for text, label in [*texts.items()] * 15:
+            choice = learner.decide(text)
+            learner.feedback(choice.id, good=choice.action == label)
+            learner.wait()
+    own = espalier.estimate_online(task, state=state)
+    assert (own["rule"], own["verdict"], own["effective_size"]) == ("cases", "undecided", pytest.approx(45))
+    assert own["inverse_propensity"]["value"] == pytest.approx(own["logged"]["value"])
+    assert espalier.estimate_online(task, ["cases.epsilon=1"], state=state)["verdict"] == "worse"
+
+    old, task = shutil.copy(STORED / "state.db", tmp_path / "old.db"), case_task(["left", "right"])
+    result = espalier.estimate_online(task, ["task.rule=cases"], state=old)
+    assert (result["rule"], result["failed_decisions"], result["failed_lessons"]) == ("cases", 0, 0)
 
 
 def test_a_correction_is_not_known_early_and_a_reset_starts_the_scoring_anew(tmp_path):

@@ -248,7 +248,7 @@ def export(source: str, /, *settings: str, out: str, state: str | None = None) -
         source: Name a config file with a task, or a preset.
         settings: Override its settings, each as key=value.
         out: Write the bundle to this new folder.
-        state: Start the bundle from the adapter in this SQLite file of a learner.
+        state: Start the bundle from what was learned in this SQLite file of a learner.
     """
     manifest = espalier.export_online(source, settings, out=out, state=state)
     size, proof = sum(file["bytes"] for file in manifest["files"].values()), manifest["proof"]

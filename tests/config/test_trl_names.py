@@ -71,6 +71,7 @@ def test_the_pages_settings_give_trls_defaults(tmp_path):
         ("run.learning_rate", "optim.lr"),
         ("run.save_steps", "run.save_every"),
         ("optim.num_train_epochs", "run.epochs"),
+        ("model.lora.r", "model.lora.rank"),
         ("critic.learning_rate", "critic.lr"),
         ("evall.temperature", "eval.temperature"),
     ],

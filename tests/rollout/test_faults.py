@@ -237,6 +237,14 @@ def test_what_counts_in_a_score(episodes, score, n):
     assert (found.score, found.n) == (pytest.approx(score), n)
 
 
+@pytest.mark.parametrize(
+    ("returns", "line"),
+    [([0, 0], "0 mean return over 2"), ([0, 1], "0.5 (-5.853 to 6.853) mean return over 2")],
+)
+def test_equal_returns_are_shown_without_an_interval(returns, line):
+    assert str(score_trees([alone(number, reward) for number, reward in enumerate(returns)])) == line
+
+
 def test_workers_keep_no_connection_of_a_server_open():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client, (accepted, _) = socket.create_connection(listener.getsockname(), 60), listener.accept()

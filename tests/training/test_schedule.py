@@ -36,6 +36,12 @@ def test_a_schedule_that_would_stop_the_learning_or_do_nothing_is_refused(change
         espalier.check(tiny_config() | OPEN_ENDED | changes)
 
 
+@pytest.mark.parametrize("schedule", ["constant", "linear"])
+def test_a_final_fraction_that_the_rate_never_falls_to_is_pointed_out(caplog, schedule):
+    espalier.check(tiny_config(optim__final_fraction=0.1, optim__schedule=schedule))
+    assert ("optim.final_fraction has no effect" in caplog.text) == (schedule == "constant")
+
+
 @pytest.mark.parametrize(("limit", "left"), [(None, "8:10"), (60, "0:40"), (10, "0:00")])
 def test_the_time_left_counts_validation_and_the_time_limit(monkeypatch, caplog, limit, left):
     """It starts up for 10 s. Two steps then take 2 s each, with 6 s of validation between them."""

@@ -126,6 +126,25 @@ def test_the_last_roles_own_model_is_the_base_of_what_the_run_hands_over(tmp_pat
     assert loaded == [own, own]
 
 
+def test_another_team_plays_each_adapter_on_its_own_base(tmp_path, monkeypatch):
+    run, first, second = tmp_path / "run", tiny_model(seed=1), tiny_model(seed=2)
+    models = {"team__roles__first__model": first, "team__roles__second__model": second}
+    espalier.train(team_config(team__policy="per_role", model__lora=True, run__steps=1, **models), out=run)
+    (team := tmp_path / "team.yaml").write_text("roles: {first: {}, other: {depends_on: [first]}}")
+    loaded, changes = [], {"team": str(team), "eval.episodes": 1}
+    monkeypatch.setattr(
+        "espalier.workers.policies.load_policy",
+        lambda settings, **options: loaded.append(settings.name) or load_policy(settings, **options),
+    )
+    espalier.eval(run, changes)
+    assert loaded == [first, second]
+    changes["team.roles.other.model"] = first
+    with pytest.raises(InputError, match=f"were trained from {second}. Remove that key"):
+        espalier.eval(run, changes)
+    espalier.eval(run, changes | {"team.roles.other.frozen": True})
+    assert loaded[2:] == [first, first]
+
+
 def test_a_frozen_role_stays_the_starting_model(tmp_path):
     espalier.train(team_config(team__roles__first__frozen=True), out=tmp_path)
     assert drawn_by(tiny_policy(), decisions(tmp_path, "first", step=2))

@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     "lambda": "lam",
     "top_k": "k",
     "top_p": "p",
+    "r": "rank",
 }
 """Common names for a key of the same section, for suggestions."""
 

@@ -54,13 +54,17 @@ class Score:
         taught = f"KL to the teacher {kl['mean']:.3g}{interval} over {kl['n']}"
         return taught if self.details.get("measure") == KL_TO_TEACHER else f"{self._of_rewards()}; {taught}"
 
+    def _interval(self, form: str) -> str:
+        """Equal returns give Student's interval no width, which would read as certainty."""
+        return "" if self.low == self.high else f" ({form.format(self.low)} to {form.format(self.high)})"
+
     def _of_parts(self) -> str:
         if self.score is None:
             return "not available for the whole mix"
         if self.details["measure"] == "loss":
             return f"{self._of_rewards()}, the weighted mean of the parts"
         form = "{:.1%}" if self.details["measure"] == "success" else "{:.4g}"
-        interval = "" if self.low is None else f" ({form.format(self.low)} to {form.format(self.high)})"
+        interval = self._interval(form)
         units = ", whose units differ" * (self.details["measure"] == "mixed")
         what = f"{name} " if (name := NEGATED.get(self.details["measure"])) else ""
         return f"{what}{form.format(self.score)}{interval}, the weighted mean of the parts{units}"
@@ -79,7 +83,7 @@ class Score:
             what = (
                 f"solved, {self.details['solved']} of {self.n}" if is_rate else f"mean return over {self.n}"
             )
-        interval = "" if self.low is None else f" ({form.format(self.low)} to {form.format(self.high)})"
+        interval = self._interval(form)
         unscored = f", {self.details['unscored']} more unscored" if self.details["unscored"] else ""
         if causes := self.details.get("unscored_by"):
             unscored += (

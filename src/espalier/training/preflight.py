@@ -38,6 +38,11 @@ def check_inputs(
             for warning in part.make_env().check(training=bool(part.weight)):
                 _log.warning("%s", warning)
     _warn_of_team(config)
+    if config.optim.final_fraction and config.optim.schedule == "constant":
+        _log.warning(
+            "optim.final_fraction has no effect with a constant learning rate. Set optim.schedule to linear "
+            "or cosine, or set optim.final_fraction=0."
+        )
     problems = open_problems(config, events, run, later)
     for name, part in config.parts.items():
         with naming(name):

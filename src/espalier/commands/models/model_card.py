@@ -82,7 +82,7 @@ def _score_row(name: str, score: Mapping[str, Any]) -> str:
     if score.get("measure") in _TITLES:
         bounds = {} if score["low"] is None else {"low": abs(score["high"]), "high": -score["low"]}
         score = {**score, "score": -score["score"], **bounds}
-    interval = "" if score["low"] is None else f"{score['low']:.3f} to {score['high']:.3f}"
+    interval = "" if score["low"] == score["high"] else f"{score['low']:.3f} to {score['high']:.3f}"
     return f"| {name} | {score['score']:.3f} | {interval} | {score['n']} |"
 
 

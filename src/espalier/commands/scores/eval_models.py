@@ -70,7 +70,7 @@ def ranking_table(rows: Sequence[Mapping[str, Any]]) -> str:
         form, gap = ".1%" if row["measure"] == "success" else ".4g", row["difference"]
 
         def between(one: Mapping[str, Any]) -> str:
-            return "none" if one["low"] is None else f"{one['low']:{form}} to {one['high']:{form}}"
+            return "none" if one["low"] == one["high"] else f"{one['low']:{form}} to {one['high']:{form}}"
 
         against = f"{gap['mean']:+{form}} ({between(gap)})" if gap else ""
         count = f"{row['n']} ({row['trained_on']} trained on)" if row.get("trained_on") else str(row["n"])

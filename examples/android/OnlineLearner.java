@@ -59,7 +59,7 @@ public final class OnlineLearner {
             throws Exception {
         this.tokenizer = tokenizer;
         this.graphs = graphs;
-        manifest = checkedManifest(bundle);
+        manifest = checkedManifest(bundle, 1);
         rule = manifest.getJSONObject("rule");
         JSONArray names = manifest.getJSONArray("actions");
         for (int n = 0; n < names.length(); n++) actions.add(names.getString(n));
@@ -206,14 +206,17 @@ public final class OnlineLearner {
         return ids;
     }
 
-    private static LongStream ids(JSONArray array) {
+    static LongStream ids(JSONArray array) {
         return IntStream.range(0, array.length()).mapToLong(array::optLong);
     }
 
-    private static JSONObject checkedManifest(Path bundle) throws Exception {
+    static JSONObject checkedManifest(Path bundle, int format) throws Exception {
         byte[] text = Files.readAllBytes(bundle.resolve("manifest.json"));
         JSONObject manifest = new JSONObject(new String(text, StandardCharsets.UTF_8));
-        if (manifest.getInt("format") > 1) throw new IOException(bundle + " is of a newer format.");
+        if (manifest.getInt("format") != format) {
+            throw new IOException(bundle + " has format " + manifest.getInt("format")
+                    + ". OnlineLearner reads format 1 (online-sdft), and CaseLearner reads format 2 (cases).");
+        }
         JSONObject files = manifest.getJSONObject("files");
         byte[] block = new byte[1 << 20];
         for (Iterator<?> names = files.keys(); names.hasNext(); ) {

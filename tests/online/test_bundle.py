@@ -21,10 +21,10 @@ from espalier.online.rule import replay_rng, teach
 from espalier.online.state import StateFile
 
 from support.hub import hub  # noqa: F401
+from support.java import decided_in_java, needs_java
 from support.online import small_task
 
 HERE = Path(__file__).parent
-JSON_JAR = Path("/usr/share/java/json-android.jar")
 RULE = {"rows": 8, "learning_rate": 0.003, "probe": "left", "settle_after": 9}
 
 
@@ -171,16 +171,10 @@ def test_the_gradient_through_a_convolution():
     torch.testing.assert_close(found, signal.grad)
 
 
-@pytest.mark.skipif(
-    not (shutil.which("javac") and JSON_JAR.exists()), reason="needs a JDK and Android's org.json"
-)
+@needs_java
 def test_the_java_class_follows_torch(bundle, tmp_path):
-    """The graphs and the tokenizer run here, in place of ONNX Runtime's Java binding."""
-    sources = [
-        path for path in (HERE.parents[1] / "examples/android").glob("*.java") if path.stem != "OrtGraphs"
-    ]
-    subprocess.run(["javac", "-cp", JSON_JAR, "-d", tmp_path, HERE / "Driver.java", *sources], check=True)
-    rule, runner, decided = twin(bundle), Runner(bundle, tmp_path / "unused"), []
+    rule = twin(bundle)
+    actions = list(rule.policy.task.actions)
     lessons = [
         ("a", "left"),
         ("bb", "stay"),
@@ -189,32 +183,9 @@ def test_the_java_class_follows_torch(bundle, tmp_path):
         ("d", "stay"),
         ("e", "left"),
     ]
-    java = [
-        "java",
-        "-Dfile.encoding=UTF-8",
-        "-cp",
-        f"{JSON_JAR}:{tmp_path}",
-        "Driver",
-        bundle,
-        tmp_path / "slots",
-    ]
-    with subprocess.Popen(java, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        for kind, content in map(json.loads, process.stdout):
-            if kind == "tokenise":
-                answer = runner._tokenizer.encode(content, add_special_tokens=False).ids
-            elif kind == "next":
-                answer = lessons[len(decided)] if len(decided) < len(lessons) else []
-            elif kind == "decided":
-                answer = decided.append(content) or []
-            else:
-                inputs = {
-                    name: np.array(one, "i8" if name == "ids" else "f4") for name, one in content.items()
-                }
-                inputs |= {"hidden": inputs["hidden"].reshape(-1, 32)} if "hidden" in inputs else {}
-                answer = [output.ravel().tolist() for output in runner._run(kind, **inputs)]
-            print(json.dumps(answer), file=process.stdin, flush=True)
+    decided = decided_in_java(bundle, lessons, tmp_path)
     for (text, correct), (action, found) in zip(lessons, decided, strict=True):
         probs = rule.policy.probs(text)
         assert found == pytest.approx(probs, abs=1e-4)
-        feedback = Feedback(tuple(map(runner.actions.index, correct.split(","))), "noted")
-        teach(rule, Lesson(Observed(text), runner.actions.index(action), feedback, probs, probs), 1, 0)
+        feedback = Feedback(tuple(map(actions.index, correct.split(","))), "noted")
+        teach(rule, Lesson(Observed(text), actions.index(action), feedback, probs, probs), 1, 0)

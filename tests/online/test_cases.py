@@ -20,6 +20,7 @@ from espalier.online.lessons import Observed
 from espalier.online.rule import choose
 from espalier.online.state import StateFile
 
+from support.java import decided_in_java, needs_java
 from support.models import tiny_model
 from support.online import case_task, small_task, tiny_encoder
 
@@ -228,6 +229,29 @@ def test_the_bundle_follows_the_learner_through_restarts(bundle, tmp_path):
     assert runner.probs("cart") == pytest.approx(policy.probs("cart"), abs=1e-4)
     runner.reset()
     assert Runner(bundle, tmp_path).probs("cart") == pytest.approx(first, abs=1e-4)
+
+
+def test_no_bundle_ships_a_record_that_is_still_to_be_unlearned(bundle, tmp_path):
+    with closing(StateFile(shutil.copy(bundle.parent / "state.db", tmp_path))) as file:
+        file.delete([row.id for row in file.rows()])
+    with pytest.raises(InputError, match="have not yet followed an edit"):
+        espalier.export_online(case_task(), out=tmp_path / "out", state=file.path)
+
+
+@needs_java
+def test_the_java_class_follows_the_learner(bundle, tmp_path):
+    policy = policy_of([("blue 5", [2])], rows=4)
+    actions, lessons = (
+        list(policy.task.actions),
+        [*LESSONS, ("Blue: €1,200.5 car -3 " * 5, [0]), ("car 9", [1])],
+    )
+    named = [(text, ",".join(actions[one] for one in support)) for text, support in lessons]
+    for (text, support), (action, found) in zip(
+        lessons, decided_in_java(bundle, named, tmp_path), strict=True
+    ):
+        assert found == pytest.approx(policy.probs(text), abs=1e-4)
+        assert found[actions.index(action)] > 0.1 * max(found)
+        policy.learn(text, support)
 
 
 def test_the_sample_in_the_docs_runs_on_the_bundle_alone(bundle):

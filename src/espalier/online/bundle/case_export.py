@@ -1,5 +1,6 @@
 """The files of a bundle of `cases`, and the proof that they learn as the learner does."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from espalier.online.cases import classifier, features
 from espalier.online.cases.policy import CasePolicy
 from espalier.online.config import OnlineConfig
 from espalier.online.rule import OnlineRule
+
+_log = logging.getLogger(__name__)
 
 _LESSONS = 12
 
@@ -32,6 +35,12 @@ def write(config: OnlineConfig, policy: CasePolicy, bundle: Path) -> dict[str, A
         ) from error
     encoder.tokenizer.save(str(bundle / "tokenizer.json"), pretty=False)
     write_runner(bundle, files, features, classifier, case_runner)
+    if count := len(policy.arrays["vectors"]):
+        _log.warning(
+            "The bundle holds the embeddings, tokens and numbers of %d texts from the state. Give it only to "
+            "those who may read them.",
+            count,
+        )
     # A text's digest would tell anyone whether that text was in the log.
     arrays = policy.arrays | {"digests": np.zeros_like(policy.arrays["digests"])}
     arrays = dict(sorted(arrays.items())) | {"descriptions": policy.classifier.descriptions}

@@ -51,11 +51,15 @@ class Runner:
         return {"id": uuid.uuid4().hex, "context": context, "action": action, "probs": probs}
 
     def learn(
-        self, snapshot: dict[str, Any], correct: str | Sequence[str] | None, outcome: str = ""
+        self,
+        snapshot: dict[str, Any],
+        correct: str | Sequence[str] | None,
+        outcome: str = "",
+        rng: np.random.Generator | None = None,
     ) -> float | None:
         """`correct` is the right action, or several of which one was. Returns the loss, if it learned.
 
-        Only a rule with a teacher reads the `outcome`.
+        It needs neither `outcome` nor `rng`, and takes them so that an app works with either rule.
         """
         names = {correct} if isinstance(correct, str) else set(correct or self.actions)
         if unknown := names - set(self.actions):

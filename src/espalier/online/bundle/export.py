@@ -50,7 +50,13 @@ def export_online(
         config = replace(config, model=config.model.model_copy(update={"device": "cpu", "precision": "fp32"}))
         policy = config.load_policy()
         if file:
-            load_learned(file, config, policy)
+            with file.reading():
+                if (edits := file.edits())["made"] > edits["learned"]:
+                    raise InputError(
+                        f"The weights in {state} have not yet followed an edit of its log, and may hold "
+                        "what was deleted. Wait for its rebuild, or run `espalier online rebuild`."
+                    )
+                load_learned(file, config, policy)
     try:
         folder.absolute().parent.mkdir(parents=True, exist_ok=True)
         draft = tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.absolute().parent)

@@ -25,7 +25,7 @@ DELAY, PEOPLE = 5, 20
 
 
 def config_of(intents):
-    return {"task": {"prompt": "Name the intent of a bank's customer.", "actions": intents}}
+    return {"task": {"actions": intents}}
 
 
 def play(learner, messages):

@@ -231,6 +231,10 @@ def test_the_bundle_follows_the_learner_through_restarts(bundle, tmp_path):
     assert Runner(bundle, tmp_path).probs("cart") == pytest.approx(first, abs=1e-4)
 
 
+def test_a_bundle_with_a_states_cases_is_private(bundle):
+    assert bundle.stat().st_mode & 0o077 == 0
+
+
 def test_no_bundle_ships_a_record_that_is_still_to_be_unlearned(bundle, tmp_path):
     with closing(StateFile(shutil.copy(bundle.parent / "state.db", tmp_path))) as file:
         file.delete([row.id for row in file.rows()])

@@ -240,6 +240,10 @@ def test_the_default_rule_is_scored_on_its_own_log_and_on_that_of_an_older_rule(
     assert own["inverse_propensity"]["value"] == pytest.approx(own["logged"]["value"])
     assert espalier.estimate_online(task, ["cases.epsilon=1"], state=state)["verdict"] == "worse"
 
+    task = case_task(["apple", "moon", "fish", "pear"])  # no decision has had the new action on offer
+    espalier.rebuild_online(task, state=state)
+    assert espalier.estimate_online(task, state=state)["logged"] == own["logged"]
+
     old, task = shutil.copy(STORED / "state.db", tmp_path / "old.db"), case_task(["left", "right"])
     result = espalier.estimate_online(task, ["task.rule=cases"], state=old)
     assert (result["rule"], result["failed_decisions"], result["failed_lessons"]) == ("cases", 0, 0)

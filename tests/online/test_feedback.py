@@ -125,7 +125,7 @@ def as_another_user(url, request):
         return int(connection.recv(12)[9:])
 
 
-def edit_through_the_service(url, folder, command):
+def edit_through_the_service(url, folder, command, monkeypatch):
     def run(name, *options):
         status, out, error = command(
             "online", name, folder / "task.yaml", "--state", folder / "state.db", *options
@@ -140,7 +140,13 @@ def edit_through_the_service(url, folder, command):
         "Ms Zyx"
     ]
     assert run("correct", "--id", "7", "--good=false") == {"repeat": False}
-    assert (run("delete", "--person", "5"), run("retry")) == ({"deleted": 1}, {"retried": 0})
+    monkeypatch.setattr("espalier.commands.online._BYTES_IN_A_REQUEST", 1)
+    (rows := folder / "rows.csv").write_text(f"text,label,person\na,left,5\na,left,5\n{'x' * 900},stay,5\n")
+    error = run("import", "--rows", rows)
+    assert ("rows.csv, line 4: The prompt has" in error, "stored before that: 2." in error) == (True, True)
+    rows.write_text(rows.read_text().replace("x" * 900, "x"))
+    assert run("import", "--rows", rows) == {"added": 1, "updated": 0, "unchanged": 2}
+    assert (run("delete", "--person", "5"), run("retry")) == ({"deleted": 4}, {"retried": 0})
     assert not any(b"Zyx" in path.read_bytes() for path in folder.glob("state.db*"))
     assert "No decision has the id '8'" in run("delete", "--id", "8")
     (folder / "task.yaml").write_text((folder / "task.yaml").read_text().replace("left", "west"))
@@ -150,7 +156,9 @@ def edit_through_the_service(url, folder, command):
     assert httpx.get(f"{url}/decisions/7", timeout=60).json()["action"] == "west"
 
 
-def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to_stop(tmp_path, command):
+def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to_stop(
+    tmp_path, command, monkeypatch
+):
     (tmp_path / "task.yaml").write_text(yaml.safe_dump(small_task()))
     with serving("online", "serve", tmp_path / "task.yaml", "--state", tmp_path / "state.db") as (
         url,
@@ -159,7 +167,7 @@ def test_the_service_keeps_its_records_to_its_owner_and_closes_them_when_told_to
         httpx.post(f"{url}/decide", json={"context": "a", "id": "7", "allowed": ["left"]}, timeout=60)
         httpx.post(f"{url}/feedback", json={"id": "7", "good": True}, timeout=60)
         assert httpx.get(f"{url}/decisions/7", timeout=60).json()["context"] == "a"
-        edit_through_the_service(url, tmp_path, command)
+        edit_through_the_service(url, tmp_path, command, monkeypatch)
         if os.geteuid() == 0 and sys.platform == "linux":
             requests = ("GET /status", "GET /decisions/7", "POST /reset", "POST /delete", "POST /rebuild")
             assert [as_another_user(url, request) for request in requests] == [200, 403, 403, 403, 403]

@@ -18,7 +18,7 @@ from espalier.online.rules import OnlineSdft
 from espalier.online.state import StateFile, read_log
 
 from support.models import tiny_model
-from support.online import small_task
+from support.online import case_task, small_task
 
 STORED = Path(__file__).parents[1] / "stored"
 CASES = {"1": ("rain", "stay"), "2": ("Ms Zyx is ill", "left"), "3": ("fog", "right"), "4": ("sun", "left")}
@@ -250,6 +250,29 @@ def test_a_rebuild_does_not_bring_back_what_a_reset_forgot(state):
         before = learned(state)
         learner.delete("4")
     assert learned(state)[:3] == before[:3]
+
+
+def test_examples_that_a_reset_forgot_are_learned_again_when_they_are_imported_again(tmp_path):
+    examples = [{"text": "red", "label": "fish"}, {"text": "sky", "label": "apple"}]
+    with OnlineLearner(case_task(), state=tmp_path / "state.db") as learner:
+        learner.import_rows(examples)
+        taught = learner.decide("red").probs
+        learner.reset()
+        assert learner.import_rows(learner.rows())["updated"] == 0
+        assert learner.decide("red").probs != taught
+        assert [learner.import_rows(examples)["updated"] for _ in range(2)] == [2, 0]
+        assert learner.wait(60)
+        assert learner.decide("red").probs == taught
+
+
+@pytest.mark.parametrize("rule", ["cases", "rag"])
+def test_an_example_that_is_too_long_to_learn_from_is_refused(tmp_path, rule):
+    config = case_task() if rule == "cases" else small_task()
+    rows = [{"text": text, "label": next(iter(config["task"]["actions"]))} for text in ("a", "x " * 900)]
+    with OnlineLearner(config, [f"task.rule={rule}"], state=tmp_path / "state.db") as learner:
+        with pytest.raises(InputError, match=r"row 2: .*task\.max_tokens"):
+            learner.import_rows(rows)
+        assert learner.rows() == []
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 _BYTES_IN_A_REQUEST = 2**20
 _POLL_SECONDS = 0.2
+_ROW_OF_A_REQUEST = re.compile(r"(?:^rows, |(?<=at fault: )|(?<=\d, ))row (\d+)")
 
 
 class Service:
@@ -56,8 +58,15 @@ class Service:
             if (size := size + (own := len(json.dumps(row)))) > _BYTES_IN_A_REQUEST:
                 parts, size = [*parts, []], own
             parts[-1].append(row)
+        stored = 0
         for part in filter(None, parts):
-            self._ask("/import", {"rows": part, "replace": replace, "retired": list(retired)})
+            try:
+                self._ask("/import", {"rows": part, "replace": replace, "retired": list(retired)})
+            except InputError as error:  # only the service can tell that a text is too long
+                places = [plan.places[row["id"]] for row in part]
+                kept = f" Rows stored before that: {stored:,}. Importing again will not repeat them."
+                raise InputError(_with_places(str(error), places) + kept * bool(stored)) from None
+            stored += len(part)
         return plan.counts()
 
     def rebuild(self, **request: Any) -> dict[str, Any]:
@@ -126,6 +135,11 @@ def rebuild(
     from espalier.online.service import config_checksum
 
     return service.rebuild(renamed=names, retired=retired, config_checksum=config_checksum(source, settings))
+
+
+def _with_places(message: str, places: Sequence[str]) -> str:
+    """The service counts the rows of a request, which are neither all of the file's nor in their order."""
+    return _ROW_OF_A_REQUEST.sub(lambda found: places[int(found[1]) - 1], message)
 
 
 def _service_of(state: str) -> Service | None:

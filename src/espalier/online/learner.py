@@ -176,7 +176,7 @@ class OnlineLearner:
         """
         table, actions = importing.read_source(rows), self._actions
         known = {row.id: row for row in self._file.rows()}
-        plan = importing.planned(table, actions, retired, known, replace, self._check_teachable)
+        plan = importing.planned(table, actions, retired, known, replace, self._check_imported)
         with self._worker.lock:
             if actions != self._actions or not plan.holds_for(self._file):
                 raise Contradiction("The log changed while the rows were read. Import them again.")
@@ -259,6 +259,12 @@ class OnlineLearner:
         if (row := self._file.row(calls.checked_id(id))) is None:
             raise UnknownDecision(f"No decision has the id {id!r}. Use one that decide returned.")
         return row
+
+    def _check_imported(self, row: LogRow, told: LoggedFeedback) -> None:
+        """No decision has shown that its text fits."""
+        with self._worker.lock:
+            self._worker.deciding.policy.check_length(row.context)
+            self._check_teachable(row, told)
 
     def _check_teachable(self, row: LogRow, told: LoggedFeedback) -> None:
         """The teacher's prompt is the longer one. Found out later, that would cost the lesson."""

@@ -76,6 +76,9 @@ class ChoicePolicy:
         self.last_prompt = self.prompts.student(text, examples)
         return self._probs(self.last_prompt)
 
+    def check_length(self, text: str) -> None:
+        self.prompts.student(text)
+
     def base_probs(self, text: str) -> Probs:
         with self.model.adapter.disable_adapter():
             return self.probs(text)

@@ -63,7 +63,8 @@ def export_online(
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}. Name another folder.") from None
     with draft:
-        (bundle := Path(draft.name, "bundle")).mkdir()
+        # What was learned from a state is as private as that is.
+        (bundle := Path(draft.name, "bundle")).mkdir(0o777 if state is None else 0o700)
         _log.info("Tracing the graphs.")
         shared = {
             "identity": identity(identity_of(config, policy)),

@@ -42,6 +42,9 @@ class CasePolicy:
     def case(self, text: str) -> Arrays:
         return self.encoder.case(text, self.encoder.ids(text, self.task.max_tokens))
 
+    def check_length(self, text: str) -> None:
+        self.encoder.ids(text, self.task.max_tokens)
+
     def probs(self, text: str) -> Probs:
         return tuple(self.classifier.probs(self.arrays, self.case(text)).tolist())
 

@@ -46,10 +46,11 @@ def estimate_online(
     if state is not None:
         stored = read_log(state)
         config, rows = load_online_config(source, overrides, stored_rule=stored.rule), stored.rows
+        _check_actions(config, rows, stored.actions)
     else:
         config = load_online_config(source, overrides)
         rows = read_log_file(log or [], list(config.task.actions), retired)
-    _check_actions(config, rows)
+        _check_actions(config, rows)
     rows = as_it_happened(rows)
     # Examples were never decided, and the lessons from before a reset are no longer learned.
     if not (decisions := [row for row in rows if row.action is not None and row.step][-(last or 0) :]):
@@ -80,9 +81,9 @@ def estimate_online(
     return about | counts | scores | {"to_label": [outcomes.rows[place].id for place in unjudged]}
 
 
-def _check_actions(config: OnlineConfig, rows: Sequence[LogRow]) -> None:
-    """Only a log with whole distributions tells which actions there were."""
-    known = set[str]().union(*(row.named_actions() for row in rows))
+def _check_actions(config: OnlineConfig, rows: Sequence[LogRow], current: Collection[str] = ()) -> None:
+    """Only whole distributions tell which actions there were. No row may yet name a `current` one."""
+    known = set(current).union(*(row.named_actions() for row in rows))
     if any(row.behaviour for row in rows) and (
         new := [one for one in config.task.actions if one not in known]
     ):

@@ -28,6 +28,10 @@ _OTHER_NAMES = {
     "correct": ("label", "category", "intent"),
     "probability": ("propensity",),
 }
+_OF_AN_UNKNOWN_ACTION = (
+    " If it was renamed, write its new name. If it is new, add it to task.actions, and rebuild any state "
+    "that you have. If it has left the task, give it as --retired."
+)
 _SIGNS_OF_A_LOG = {"correct", "good", "reward", "probability", "lessons_seen"}
 _COLUMNS = {name: (name, *_OTHER_NAMES.get(name, ())) for name in as_dict(LogRow("", ""))}
 
@@ -42,6 +46,8 @@ class Plan:
     corrected: dict[str, LoggedFeedback] = field(default_factory=dict)
     known: dict[str, LogRow] = field(default_factory=dict)
     """Those of the log's rows that the file names."""
+    places: dict[str, str] = field(default_factory=dict)
+    """Where each id stands in the file."""
 
     def counts(self) -> dict[str, int]:
         updated = len(self.told) + len(self.corrected)
@@ -114,12 +120,12 @@ def planned(
     retired = [retired] if isinstance(retired, str) else retired
     logged = sorted({name for row in known.values() for name in row.named_actions()})
     names = list(dict.fromkeys([*actions, *retired, *logged]))
-    plan, faults, places, repeats = Plan(), [], dict[str, str](), Counter[str]()
+    plan, faults, repeats = Plan(), [], Counter[str]()
     for one in table:
         try:
             id = _id_of(one.values, repeats, known)
-            if places.setdefault(id, one.place) != one.place:
-                raise InputError(f"The id {id!r} is also that of {places[id]}. Give each row its own.")
+            if (first := plan.places.setdefault(id, one.place)) != one.place:
+                raise InputError(f"The id {id!r} is also that of {first}. Give each row its own.")
             if (row := known.get(id)) is None:
                 plan.added.append(row := _new_row(one.values, id, names))
                 check(row, row.latest or LoggedFeedback())
@@ -128,8 +134,7 @@ def planned(
                 if told := plan.told.get(id) or plan.corrected.get(id):
                     check(row, told)
         except InputError as error:
-            advice = " If it is a new one, add it to task.actions, or else give it as --retired."
-            faults.append((one.place, f"{error}{advice * (' is no action. ' in str(error))}"))
+            faults.append((one.place, f"{error}{_OF_AN_UNKNOWN_ACTION * (' is no action. ' in str(error))}"))
     if faults:
         raise bad_rows(faults)
     plan.added = _in_order(plan.added)
@@ -181,6 +186,10 @@ def _plan_update(
             "the person out, and delete such a record by its id."
         )
     told = cells.feedback_in(values, replace(row, feedback=()) if replaces else row, actions)
+    is_forgotten_example = row.action is None and row.latest is not None and row.latest.fate == "reset"
+    if is_forgotten_example and told and told.correct and told.fate != "reset":
+        plan.corrected[row.id] = told
+        return
     if told is None or calls.is_known(row, told, actions):
         return
     for end, part in enumerate(row.feedback, 1):  # an export that is older than the latest part

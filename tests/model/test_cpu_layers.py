@@ -52,6 +52,18 @@ def test_packed_weights_follow_the_version():
     assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-5)
 
 
+@pytest.mark.skipif(not linear.is_packable(torch.bfloat16), reason="this processor has no bf16")
+def test_packed_weights_give_the_same_logits_in_bf16():
+    lm = AutoModelForCausalLM.from_pretrained(tiny_model("qwen2", 0), dtype=torch.bfloat16)
+    linear.use_cpu_linear(lm)
+    packed, ids = PackedWeights(lm, 10**9), torch.arange(10, 30)[None]
+    with torch.no_grad():
+        expected = lm(ids).logits
+        with packed.in_use(0, 100):
+            assert lm.model.layers[0].mlp.up_proj.packed
+            torch.testing.assert_close(lm(ids).logits, expected, atol=0.02 * expected.abs().max(), rtol=0)
+
+
 def test_packed_weights_keep_to_their_budget():
     assert 10_000 < PackedWeights(tiny_policy().lm, 20_000).bytes <= 20_000
 

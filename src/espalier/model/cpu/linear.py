@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from espalier.model.hardware import has_bf16
+
 FEW_ROWS = 48
 MIN_WEIGHTS = 2**16
 """A smaller layer gains less than the extra steps cost."""
@@ -45,8 +47,12 @@ def use_cpu_linear(model: nn.Module) -> None:
                 setattr(parent, name, CpuLinear(child))
 
 
+def is_packable(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or has_bf16(torch.device("cpu"))
+
+
 class PackedWeights:
-    """Copies of a model's fp32 weights in oneDNN's layout, made once for each version, as far as they fit."""
+    """Copies of a model's weights in oneDNN's layout, made once for each version, as far as they fit."""
 
     def __init__(self, model: nn.Module, max_bytes: int) -> None:
         self._groups: list[list[CpuLinear]] = []
@@ -54,7 +60,7 @@ class PackedWeights:
         self._version = self._passes = self.bytes = 0
         for layers in _groups(model) if torch.backends.mkldnn.is_available() else ():
             size = sum(layer.weight.nbytes for layer in layers)
-            if layers[0].weight.dtype == torch.float32 and self.bytes + size <= max_bytes:
+            if is_packable(layers[0].weight.dtype) and self.bytes + size <= max_bytes:
                 self._groups.append(layers)
                 self.bytes += size
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from espalier.base.memory import GB
+from espalier.model.cpu.linear import is_packable
 from espalier.workers.memory_plan.counting import (
     ACTIVATIONS,
     CACHE,
@@ -145,7 +146,7 @@ class SamplerMemory:
         return int(tokens * model.keys_and_values / min(heads, settings.tensor_parallel) + model.state)
 
     def _packed(self, cache: int) -> int:
-        """A CPU's second copy of fp32 weights."""
+        """A CPU's second copy of the weights."""
         hardware = self.learner.hardware
-        is_packed = hardware.device == "cpu" and hardware.dtype.itemsize == 4
-        return min(cache // 2, 4 * self._largest.weights.all) * is_packed
+        is_packed = hardware.device == "cpu" and is_packable(hardware.dtype)
+        return min(cache // 2, hardware.dtype.itemsize * self._largest.weights.all) * is_packed

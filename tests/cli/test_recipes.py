@@ -41,7 +41,7 @@ CHANGES = {
     "coding": {"env.harness": "simple", "env.data": "pack:starter", "rollout.context": 2000},
     "cricket": ONE_TURN,
     "cricket-0.6b": ONE_TURN | {"rollout.max_tokens": 80},  # most of its call is forced
-    "cricket-cpu": {"env.overs": 2, "rollout.group_size": 1},
+    "cricket-cpu": {"env.overs": 2},
     "cricket-per-over": ONE_TURN | {"rollout.group_size": 1, "rollout.fork_rate": 1, "rollout.fork_size": 2},
     "sokoban": {"rollout.max_turns": 1},
     "sokoban-published": {"rollout.max_turns": 1},

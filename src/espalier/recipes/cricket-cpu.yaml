@@ -14,31 +14,29 @@ env:
   protocol: choice
 
 rollout:
-  problems: 32
-  group_size: 1
+  problems: 64
+  group_size: 6
   history: state
-  fork_rate: 1  # at every over, four further decisions are drawn
-  fork_size: 4
-  playout: heuristic  # and this player finishes each of those matches
 
 credit:
-  name: fork
-  between_forks: zero
+  name: state
+  scale: false  # luck decides much, and a divisor would teach it to take undue risks
+  discount: 1
+  episode_weight: 0.1
 
 loss:
-  entropy: 0.003
+  entropy: 0.005
 
 optim:
   lr: 3.0e-5
   betas: [0.9, 0.99]
   schedule: linear
-  warmup: 5
+  warmup: 3
 
 eval:
   data: pack:easy
   temperature: 0.5
 
 run:
-  steps: 80
-  save_every: 40
-  trace_every: 20
+  steps: 30
+  trace_every: 10

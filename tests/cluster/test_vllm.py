@@ -227,7 +227,8 @@ def test_constrained_calls_have_the_learners_logprobs(either, tmp_path):
         for request, sample in zip(requests, samples, strict=True):
             assert not sample.truncated
             assert gap(policy, request, sample) < 1e-3
-        assert max(map(len, allowed_tokens(requests[0].constraint, samples[0].tokens))) > 1024
+        pairs = zip(requests, samples, strict=True)
+        assert max(len(ids) for r, s in pairs for ids in allowed_tokens(r.constraint, s.tokens)) > 1024
         if "--notes" in either["extra_args"]:
             (tmp_path / "has no grammar").touch()
             with pytest.raises(espalier.EspalierError, match="does not follow a schema"):

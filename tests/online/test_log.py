@@ -8,7 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import load
 
 from espalier import EspalierError, InputError, OnlineLearner, read_online_log, rebuild_online
 from espalier.online import worker
@@ -239,7 +241,11 @@ def test_a_rebuild_that_fails_changes_nothing_and_failed_lessons_can_be_retried(
         assert (learner.retry(), learner.wait(60), learner.retry()) == (1, True, 0)
         after = learned(state)
         learner.rebuild()
-        assert (learner.status()["fates"], learned(state)) == ({"learned": 7}, after)
+        rebuilt = learned(state)
+        assert (learner.status()["fates"], rebuilt[2:]) == ({"learned": 7}, after[2:])
+        # The failed lesson left its text in the prefix cache, which changes the rounding of its teacher.
+        torch.testing.assert_close(load(rebuilt[0]), load(after[0]))
+        assert rebuilt[1] == [[text, pytest.approx(target), action] for text, target, action in after[1]]
 
 
 def test_a_rebuild_does_not_bring_back_what_a_reset_forgot(state):

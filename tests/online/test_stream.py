@@ -11,9 +11,11 @@ from espalier.online.notifications.methods import ABLATIONS, named_rules
 from espalier.online.notifications.stream import REGIMES, Notification, make_stream
 from espalier.online.rules import BUILTIN_RULES
 
-from support.online import NotingPolicy
+from support.online import NotingPolicy, tiny_encoder
 
-RULES = named_rules(load_online_config("notifications-cpu", ()), [*BUILTIN_RULES, *ABLATIONS])
+CONFIG = load_online_config("notifications-cpu", ())
+RULES = named_rules(CONFIG, [name for name in (*BUILTIN_RULES, *ABLATIONS) if name != "cases"])
+"""Those that take a language model's policy, whose calls can be noted."""
 STREAM = make_stream(7)
 
 
@@ -101,6 +103,14 @@ def test_silence_teaches_nothing(name):
     learned_from = str([call[-1] if call[0] == "probs" else call for call in policy.calls])
     assert {one.fate.word for one in silent} == {"censored", "pending"}
     assert not any(repr(one.event.notification.text)[1:-1] in learned_from for one in silent)
+
+
+def test_the_default_rule_learns_from_all_that_it_hears_and_from_nothing_else():
+    rule = named_rules(CONFIG, ["cases"])["cases"].model_copy(update={"encoder": tiny_encoder()})
+    policy = rule.load_policy(CONFIG.task)
+    record = play_stream(rule.started(policy), STREAM[:60], 0)
+    heard = [one for one in record if one.due <= 15 * 59 and one.feedback.support]
+    assert 0 < policy.updates == len(heard) < sum(one.due <= 15 * 59 for one in record)
 
 
 def test_a_notification_holds_only_what_may_be_seen():

@@ -1,6 +1,6 @@
 """GRPO against the tree rules, at equal tokens computed by the sampler and the learner.
 
-Each method is tuned by the same search, on a seed and on problems of its own, and then runs on five paired
+Each method is tuned by the same search, on a seed and on problems of its own, and then runs on paired
 seeds. Finished runs are kept in `--out`, so several processes can share the work and a restart loses none.
 """
 
@@ -28,10 +28,10 @@ METHODS = {
     },
 }
 """Each for at most so many episodes of a problem."""
-SHARED = {"optim.betas": [0.9, 0.99], "optim.warmup": 3}
+SHARED = {"model.precision": "fp32", "optim.betas": [0.9, 0.99], "optim.warmup": 3}
 CHOICES = {"chat.template": False, "rollout.history": "state", "env.protocol": "choice"}
 WITHOUT_LUCK = {"grpo": {}} | {name: {"credit.per_state": True} for name in ("state", "restarts")}
-TUNING, SEEDS = {"run.seed": 100, "eval.seed": 1}, range(5)
+TUNING = {"run.seed": 100, "eval.seed": 1}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,12 @@ def errands(out):
     config |= {"rollout.max_turns": household.CALLS, "optim.micro_batch_tokens": 4096}
 
     def imitate(model, player, steps, rate, decay, folder):
-        settings = {"model.name": model, "loss.name": "supervised", "optim.lr": rate}
+        settings = {
+            "model.name": model,
+            "model.precision": "fp32",
+            "loss.name": "supervised",
+            "optim.lr": rate,
+        }
         settings |= {"rollout.player": player, "rollout.group_size": 1}
         with espalier.Trainer(config | settings | decay) as trainer:
             for _ in range(steps):
@@ -116,9 +121,13 @@ def run(task, method, tuned, out, seed=None):
     return [Point(*point) for point in json.loads(file.read_text())]
 
 
+def untuned(task):
+    return {key: value for options in task.search for key, value in options[0].items()}
+
+
 def tune(task, method, out):
     """One thing after the other. A change must gain a point, which is less than the noise of any score."""
-    best = {key: value for options in task.search for key, value in options[0].items()}
+    best = untuned(task)
     for option in (option for options in task.search for option in options[1:]):
         before, after = (run(task, method, tuned, out)[-1].score for tuned in (best, best | option))
         best = best | option if after > before + 0.01 else best
@@ -135,14 +144,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 5), metavar=("FIRST", "BEYOND"))
+    parser.add_argument(
+        "--untuned", action="store_true", help="take the settings that the search starts from"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/credit"))
     options, results = parser.parse_args(), {}
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.tasks:
         task, results[name] = TASKS[name](options.out), {}
         for method in (method for method in task.methods if method in options.methods):
-            tuned = tune(task, method, options.out)
-            curves = [run(task, method, tuned, options.out, seed) for seed in SEEDS]
+            tuned = untuned(task) if options.untuned else tune(task, method, options.out)
+            curves = [run(task, method, tuned, options.out, seed) for seed in range(*options.seeds)]
             results[name][method] = tuned, curves
     print(table(results))
     plot(results, options.out / "credit.png")

@@ -1,4 +1,4 @@
-"""Provokes a collapse of the demo with a high learning rate, with the default guards and with none."""
+"""Provokes a collapse of GRPO on the demo's boards by a high learning rate, with guards and without."""
 
 import argparse
 import logging
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import espalier
 
-PROVOKED = {"optim.lr": 1e-3, "run.steps": 25}
+GRPO = {"credit": "grpo", "rollout.problems": 4, "rollout.group_size": 32, "loss.entropy": 0.05}
+PROVOKED = GRPO | {"model.precision": "fp32", "optim.lr": 1e-3, "run.steps": 25}
 UNGUARDED = {
     f"guards.{name}": "off"
     for name in ("validity", "entropy", "kl", "length", "reward_variance", "validation")

@@ -1,4 +1,4 @@
-"""GRPO, written out on `espalier.Trainer`. It gives the weights that `espalier train` does.
+"""GRPO, written out on `espalier.Trainer`. It gives the weights of `espalier train` with `credit=grpo`.
 
 python examples/own_loop.py OUT [key=value ...]
 """

@@ -67,6 +67,7 @@ def test_the_free_text_protocol_of_sokoban(tmp_path):
 def test_a_pretrained_model_learns_the_project_that_init_writes(tmp_path):
     espalier.init("env", out=tmp_path, hardware="cpu")
     # A few large steps of an adapter take a fraction of the time of the project's own thirty.
-    quick = {"model.lora": True, "optim.lr": 1e-3, "run.steps": 8, "eval.every": 0, "diagnostics.kl": False}
+    quick = {"model.lora": True, "optim.lr": 1e-3, "run.steps": 12, "eval.every": 0, "diagnostics.kl": False}
+    quick["model.precision"] = "fp32"  # so that processors with and without bf16 take the same path
     scores = espalier.train(tmp_path / "config.yaml", quick, out=tmp_path / "run")["eval"]
     assert scores["after"]["score"] > 0.8 > scores["before"]["high"]

@@ -30,7 +30,7 @@ def saved(trainer, folder):
 
 def test_the_example_loop_gives_the_weights_that_train_gives(tmp_path, monkeypatch):
     settings = [f"model.name={tiny_model()}", "run.steps=3", "rollout.group_size=12", "eval.episodes=4"]
-    espalier.train("sokoban-cpu", settings, out=tmp_path / "train")
+    espalier.train("sokoban-cpu", [*settings, "credit=grpo"], out=tmp_path / "train")
     monkeypatch.setattr(sys, "argv", ["own_loop.py", str(tmp_path / "own"), *settings])
     runpy.run_path(Path(__file__).parents[2] / "examples/own_loop.py")
     assert any(row["group_std"] for row in metrics(tmp_path / "own"))

@@ -14,12 +14,17 @@ env:
   reward: sparse
 
 rollout:
-  problems: 4
-  group_size: 32  # nearly free, as the episodes of a board pass through the same few states
+  problems: 12
+  group_size: 12  # cheap, as the episodes of a board pass through the same few states
   history: state
 
+credit:
+  name: state  # compares the moves that were made in the same state
+  per_state: true
+  episode_weight: 0.3
+
 loss:
-  entropy: 0.05
+  entropy: 0.2
 
 optim:
   lr: 4.0e-5
@@ -32,5 +37,5 @@ eval:
   temperature: 0.5
 
 run:
-  steps: 150
+  steps: 110
   save_every: 50

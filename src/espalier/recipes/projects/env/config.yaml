@@ -14,6 +14,9 @@ rollout:
   group_size: 16
   history: state
 
+credit:
+  name: state  # compares the moves that were made in the same room; `grpo` compares only whole episodes
+
 loss:
   entropy: 0.1  # keeps it trying both ways
 

@@ -36,7 +36,8 @@ class Corridor(Env):
     def look(self):
         # The sign points the wrong way, so the model has something to find out.
         sign = "west" if self.door > self.place else "east"
-        return Observation(f"The sign says {sign}. I walk", choices=["east", "west"])
+        # The text is alike in many rooms, so `state` says which turns can be compared.
+        return Observation(f"The sign says {sign}. I walk", choices=["east", "west"], state=self.place)
 
     # Optional. Without these two, a fork replays the episode from its start.
     def snapshot(self):

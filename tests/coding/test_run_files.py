@@ -33,7 +33,7 @@ def _project(tmp_path, monkeypatch):
     for program in ("python", "claude", "opencode", "vllm"):
         (file := tmp_path / "home/bin" / program).parent.mkdir(parents=True, exist_ok=True)
         file.touch(0o755)
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{tmp_path}/home/bin")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{file.parent}")
     monkeypatch.setattr(
         "espalier.sandbox.bubblewrap_backend.require_sandbox", lambda: None
     )  # CI may have none

@@ -2,43 +2,35 @@
 
 import math
 import os
-import threading
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from espalier.online.bundle.files import BundleError, Slots, checked_manifest, open_graph, open_tokenizer
+from espalier.online.bundle.files import BaseRunner, BundleError, open_graph
 from espalier.online.cases.classifier import Classifier, behaviour
 from espalier.online.cases.features import Arrays, case_of, digest, embedding
 
 FORMAT = 2
 
 
-class Runner:
+class Runner(BaseRunner):
     """The rule `cases` on a device. `learn` may run on other threads than `decide`."""
 
     def __init__(self, bundle: str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
-        folder = Path(bundle)
-        self.manifest = checked_manifest(folder, FORMAT)
-        self.actions, self._rule = list(self.manifest["actions"]), self.manifest["rule"]
-        self._tokenizer, self._graph = open_tokenizer(folder), open_graph(folder / "encode.onnx")
-        if self._ids(self.manifest["probe"]["text"]) != self.manifest["probe"]["ids"]:
-            raise BundleError("This version of tokenizers reads tokenizer.json differently. Use another.")
-        with (folder / "start.bin").open("rb") as file:
+        super().__init__(bundle, FORMAT)
+        self._graph = open_graph(self._folder / "encode.onnx")
+        self._check_probe(self._ids(self.manifest["probe"]["text"]))
+        with (self._folder / "start.bin").open("rb") as file:
             self._first: Arrays = {
                 one["name"]: np.fromfile(file, one["type"], math.prod(one["shape"])).reshape(one["shape"])
                 for one in self.manifest["start"]
             }
         self._classifier = Classifier(self._first.pop("descriptions"), self._rule)
         self._first["identity"] = np.array(self.manifest["identity"])
-        self._slots, self._changing = Slots(Path(state)), threading.Lock()
-        self._state = self._slots.read() or self._first
-        if str(self._state["identity"]) != self.manifest["identity"]:
-            raise BundleError(f"{state} holds the state of another model or task. Name another folder.")
+        self._open_state(state)
 
     def probs(self, text: str) -> NDArray[np.float64]:
         return self._classifier.probs(self._state, self._case(text))
@@ -61,9 +53,7 @@ class Runner:
 
         It needs neither `outcome` nor `rng`, and takes them so that an app works with either rule.
         """
-        names = {correct} if isinstance(correct, str) else set(correct or self.actions)
-        if unknown := names - set(self.actions):
-            raise BundleError(f"{min(unknown)!r} is no action. Choose from: {', '.join(self.actions)}.")
+        names = self._named(correct) or set(self.actions)
         case = self._case(snapshot["context"]) | {"digests": np.array([digest(snapshot["id"])])}
         with self._changing:
             state = self._state
@@ -80,15 +70,10 @@ class Runner:
     def reset(self) -> None:
         """Back to the cases that were shipped."""
         with self._changing:
-            for _ in range(2):  # or the other slot would keep the cases, and could come back
-                self._keep(self._first)
+            self._forget()
 
-    def _keep(self, state: Arrays) -> None:
-        self._slots.write(state)
-        self._state = state
-
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+    def _first_state(self) -> Arrays:
+        return self._first
 
     def _case(self, text: str) -> Arrays:
         if len(ids := self._ids(text)) > (limit := self.manifest["max_tokens"]):

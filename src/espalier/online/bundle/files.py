@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import os
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,3 +78,43 @@ def open_tokenizer(folder: Path) -> Any:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True
     return tokenizer
+
+
+class BaseRunner:
+    """What a runner does whatever its rule: it opens the bundle, and keeps a state that belongs to it."""
+
+    def __init__(self, bundle: str | os.PathLike[str], format: int) -> None:
+        self._folder = Path(bundle)
+        self.manifest = checked_manifest(self._folder, format)
+        self.actions, self._rule = list(self.manifest["actions"]), self.manifest["rule"]
+        self._tokenizer = open_tokenizer(self._folder)
+
+    def _first_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _check_probe(self, ids: list[int]) -> None:
+        if ids != self.manifest["probe"]["ids"]:
+            raise BundleError("This version of tokenizers reads tokenizer.json differently. Use another.")
+
+    def _open_state(self, state: str | os.PathLike[str]) -> None:
+        self._slots, self._changing = Slots(Path(state)), threading.Lock()
+        self._state = self._slots.read() or self._first_state()
+        if str(self._state["identity"]) != self.manifest["identity"]:
+            raise BundleError(f"{state} holds the state of another model or task. Name another folder.")
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _named(self, correct: str | Sequence[str] | None) -> set[str]:
+        names = {correct} if isinstance(correct, str) else set(correct or ())
+        if unknown := names - set(self.actions):
+            raise BundleError(f"{min(unknown)!r} is no action. Choose from: {', '.join(self.actions)}.")
+        return names
+
+    def _keep(self, state: dict[str, Any]) -> None:
+        self._slots.write(state)
+        self._state = state
+
+    def _forget(self) -> None:
+        for _ in range(2):  # or the other slot would keep what was learned, and could come back
+            self._keep(self._first_state())

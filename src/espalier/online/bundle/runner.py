@@ -3,16 +3,14 @@
 import functools
 import json
 import os
-import threading
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from espalier.online.bundle.files import BundleError, Slots, checked_manifest, open_graph, open_tokenizer
+from espalier.online.bundle.files import BaseRunner, BundleError, open_graph
 
 FORMAT = 1
 GRAPHS = ("trunk", "decide", "learn", "optimise")
@@ -20,27 +18,20 @@ GRAPHS = ("trunk", "decide", "learn", "optimise")
 Floats = NDArray[np.float32]
 
 
-class Runner:
+class Runner(BaseRunner):
     """Online-SDFT on a device. `learn` may run on one other thread than `decide`."""
 
     def __init__(self, bundle: str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
-        self._folder = Path(bundle)
-        self.manifest = checked_manifest(self._folder, FORMAT)
-        self.actions, self._rule = list(self.manifest["actions"]), self.manifest["rule"]
-        self._tokenizer = open_tokenizer(self._folder)
-        if self.prompt(self.manifest["probe"]["text"]) != self.manifest["probe"]["ids"]:
-            raise BundleError("This version of tokenizers reads tokenizer.json differently. Use another.")
+        super().__init__(bundle, FORMAT)
+        self._check_probe(self.prompt(self.manifest["probe"]["text"]))
         self._graphs = {name: open_graph(self._folder / f"{name}.onnx") for name in GRAPHS}
         self._hidden = functools.lru_cache(2 * self._rule["rows"])(self._trunk)
-        self._slots, self._changing = Slots(Path(state)), threading.Lock()
-        self._state = self._slots.read() or self._first_state()
-        if str(self._state["identity"]) != self.manifest["identity"]:
-            raise BundleError(f"{state} holds the state of another model or task. Name another folder.")
+        self._open_state(state)
         self._decisions = int(self._state["decisions"])
 
     def prompt(self, text: str, role: str = "student") -> list[int]:
         before, after = self.manifest["prompts"][role]
-        ids = [*before, *self._tokenizer.encode(text, add_special_tokens=False).ids, *after]
+        ids = [*before, *self._ids(text), *after]
         if len(ids) > (limit := self.manifest["max_tokens"]):
             raise BundleError(
                 f"The prompt has {len(ids):,} tokens, and the limit is {limit}. Shorten the text."
@@ -81,9 +72,7 @@ class Runner:
         rng: np.random.Generator | None = None,
     ) -> float | None:
         """`correct` is the right action, or several of which one was. Returns the loss, if it trained."""
-        names = {correct} if isinstance(correct, str) else set(correct or ())
-        if unknown := names - set(self.actions):
-            raise BundleError(f"{min(unknown)!r} is no action. Choose from: {', '.join(self.actions)}.")
+        names = self._named(correct)
         with self._changing:
             return self._learn(snapshot, sorted(map(self.actions.index, names)), outcome, rng)
 
@@ -118,8 +107,7 @@ class Runner:
     def reset(self) -> None:
         """Back to the adapter that was shipped."""
         with self._changing:
-            for _ in range(2):  # or the other slot would keep the texts, and could come back
-                self._keep(self._first_state())
+            self._forget()
             self._decisions = 0
 
     def _target(self, snapshot: dict[str, Any], support: list[int], outcome: str) -> list[float]:
@@ -175,10 +163,6 @@ class Runner:
             "rows": "[]",
             "decisions": 0,
         }
-
-    def _keep(self, state: dict[str, Any]) -> None:
-        self._slots.write(state)
-        self._state = state
 
     def _trunk(self, text: str, role: str = "student") -> Floats:
         return self._run("trunk", ids=np.array(self.prompt(text, role), np.int64))[0]

@@ -14,7 +14,6 @@ from starlette.responses import HTMLResponse, Response
 
 from espalier.base.settings import Settings
 from espalier.evaluate.statistics import wilson_interval
-from espalier.online.estimates.outcomes import right_actions
 from espalier.online.log.rows import FAILED, LogRow
 from espalier.online.state import StateFile
 from espalier.serve.hosting import explain_errors
@@ -68,7 +67,7 @@ class ViewedState:
         if row.action is None or row.latest is None:
             return None
         actions = list({*self._identity["task.actions"], *row.named_actions()})
-        right = right_actions(row.latest, row.action, actions, self._good_above)
+        right = row.latest.right_actions(row.action, actions, self._good_above)
         return None if row.action in right and len(right) > 1 else row.action in right
 
     def _passes(self, row: LogRow, query: StateQuery) -> bool:

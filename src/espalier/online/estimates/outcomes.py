@@ -19,16 +19,6 @@ _SILENCES = {
 }
 
 
-def right_actions(
-    part: LoggedFeedback, action: str | None, actions: Sequence[str], above: float
-) -> list[str]:
-    """Those that may have been right. A reward that comes alone judges the action that was taken."""
-    support = part.support(action, actions)
-    if part.reward is not None and len(support) == len(actions):
-        return [one for one in support if (one == action) == (part.reward > above)]
-    return support
-
-
 @dataclass(frozen=True)
 class Outcomes:
     rows: list[LogRow]
@@ -80,7 +70,7 @@ def read_outcomes(
         if measure == "reward":
             share = ((part.reward or 0.0) - scale[0]) / (scale[1] - scale[0])
             return [(share, share) if one == row.action else (0, 1) for one in actions]
-        right = set(right_actions(part, row.action, actions, good_above))
+        right = set(part.right_actions(row.action, actions, good_above))
         return [(len(right) == 1, 1) if one in right else (0, 0) for one in actions]
 
     bounds, refusal = list(map(bounds_of, rows, told)), None

@@ -124,8 +124,8 @@ def feedback_of(row: LogRow, part: LoggedFeedback, task: TaskSettings) -> tuple[
         return None
     if reward is None:
         reward = 1.0 if support == (action,) else 0.0 if action in support else -1.0
-    elif len(support) == len(actions):
-        support = tuple(one for one in support if (one == action) == (reward > task.good_above))
+    else:
+        support = tuple(map(actions.index, part.right_actions(row.action, actions, task.good_above)))
     return action, Feedback(support, part.outcome, reward=reward)
 
 

@@ -29,6 +29,13 @@ class LoggedFeedback:
         named = (one for one in actions if self.correct is None or one in self.correct)
         return [one for one in named if self.good is None or (one == action) == self.good]
 
+    def right_actions(self, action: str | None, actions: Sequence[str], good_above: float) -> list[str]:
+        """As `support`, but a reward that comes alone judges the action that was taken."""
+        support = self.support(action, actions)
+        if self.reward is not None and len(support) == len(actions):
+            return [one for one in support if (one == action) == (self.reward > good_above)]
+        return support
+
 
 @dataclass(frozen=True)
 class LogRow:

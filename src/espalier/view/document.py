@@ -40,7 +40,7 @@ def document(
         "data": as_json(data).replace("<", "\\u003c"),
         "script": script,
     }
-    return (_PAGE / f"{page}.html").read_text("utf-8").format(**parts)
+    return "".join((_PAGE / f"{name}.html").read_text("utf-8") for name in ("head", page)).format(**parts)
 
 
 def as_json(value: Any) -> str:
